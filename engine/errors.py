@@ -1,0 +1,2 @@
+class StartupError(Exception):
+    """The engine cannot start for a reason the user can fix; the message is shown without a traceback."""

@@ -1,0 +1,3 @@
+from paceline.server.cli import main
+
+main()

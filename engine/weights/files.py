@@ -1,0 +1,154 @@
+"""Finds the tensors in a folder of safetensors files, and streams them to a device."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from paceline.engine.errors import StartupError
+
+READER_THREADS = 8
+CHUNK_BYTES = 4 << 20
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+class Entry(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    path: Path
+    offset: int
+    size: int
+
+
+class Span(NamedTuple):
+    """The part of a chunk, from `start` on, that one read fills."""
+
+    path: Path
+    offset: int
+    size: int
+    start: int
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"Cannot read {path}: {error}") from error
+
+
+def list_tensors(folder: Path) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    for path in _weight_files(folder):
+        for name, entry in _read_header(path).items():
+            if name in entries:
+                raise StartupError(f"Tensor {name} is in both {entries[name].path} and {path}.")
+            entries[name] = entry
+    return entries
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """The files that transformers would load, so that other copies of the weights beside them are left alone."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if index.exists():
+        try:
+            shards = [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+        except (AttributeError, KeyError, TypeError) as error:
+            raise StartupError(f"{index} is damaged: it has no weight_map of tensor names to files.") from error
+        # Quantizers that write one file often leave the base model's index beside it.
+        if not single.exists() or single in shards:
+            return shards
+    if paths := [single] if single.exists() else sorted(folder.glob("*.safetensors")):
+        return paths
+    raise StartupError(
+        f"{folder} has no .safetensors files, the only kind that paceline reads. "
+        "To run on random weights, add --load-format dummy."
+    )
+
+
+def _read_header(path: Path) -> dict[str, Entry]:
+    try:
+        # safe_open checks the header against the file, but does not tell where each tensor lies.
+        with path.open("rb") as file, safe_open(path, "numpy"):
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror or error}") from error
+    except SafetensorError as error:
+        raise StartupError(f"{path} is damaged or incomplete; download it again. {error}") from error
+    header.pop("__metadata__", None)
+    entries = {}
+    for name, tensor in header.items():
+        begin, end = tensor["data_offsets"]
+        entries[name] = Entry(tensor["dtype"], tuple(tensor["shape"]), path, 8 + length + begin, end - begin)
+    return entries
+
+
+class Reader:
+    """Threads read chunks into pinned memory and copy them to the device, so the host never holds a whole tensor."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._threads = ThreadPoolExecutor(READER_THREADS, thread_name_prefix="weights")
+
+    def read(self, entries: Sequence[Entry]) -> Tensor:
+        """Tensors of one shape and dtype, stacked."""
+        first = entries[0]
+        stacked = torch.empty(len(entries), *first.shape, dtype=DTYPES[first.dtype], device=self._device)
+        if not stacked.is_meta:
+            chunks = stacked.view(-1).view(torch.uint8).detach().split(CHUNK_BYTES)
+            spread = self._threads.map if len(chunks) > 1 else map
+            list(spread(self._fill, chunks, _cut(entries)))
+        return stacked
+
+    def close(self) -> None:
+        self._threads.shutdown()
+
+    # Inference mode is per thread, and the caller may have allocated `chunk` under it.
+    @torch.inference_mode()
+    def _fill(self, chunk: Tensor, spans: list[Span]) -> None:
+        staging = torch.empty(len(chunk), dtype=torch.uint8, device="cpu", pin_memory=chunk.is_cuda)
+        memory = staging.numpy().data
+        for path, offset, size, start in spans:
+            try:
+                with open(path, "rb", buffering=0) as file:
+                    count = os.preadv(file.fileno(), [memory[start : start + size]], offset)
+            except OSError as error:
+                raise StartupError(f"Cannot read {path}: {error.strerror}") from error
+            if count != size:
+                raise StartupError(f"{path} became shorter while it was being read.")
+        chunk.copy_(staging)
+
+
+def _cut(entries: Sequence[Entry]) -> list[list[Span]]:
+    """The reads that fill each chunk when the tensors are laid end to end."""
+    chunks: dict[int, list[Span]] = defaultdict(list)
+    position = 0
+    for entry in entries:
+        done = 0
+        while done < entry.size:
+            index, start = divmod(position + done, CHUNK_BYTES)
+            size = min(entry.size - done, CHUNK_BYTES - start)
+            chunks[index].append(Span(entry.path, entry.offset + done, size, start))
+            done += size
+        position += entry.size
+    return list(chunks.values())

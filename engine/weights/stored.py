@@ -1,0 +1,100 @@
+"""A checkpoint whose weights are on disk."""
+
+import math
+import re
+import weakref
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from paceline.engine.errors import StartupError
+from paceline.engine.weights.checkpoint import Checkpoint
+from paceline.engine.weights.dialects import WEIGHT_PARTS, decode
+from paceline.engine.weights.schemes import Declaration
+from paceline.engine.weights.store import FLOATS, Linears, Store
+from paceline.kernels.gemm.matrix import Matrix, combine
+
+ALWAYS_HARMLESS = r".*\.([qkv]_(scale|zero_point)|rotary_emb\.inv_freq)"
+NAMES_SHOWN = 5
+
+
+class StoredCheckpoint(Checkpoint):
+    def __init__(self, declared: Declaration, folder: Path, device: torch.device) -> None:
+        super().__init__(declared)
+        self._store = Store(folder, device)
+        self._close = weakref.finalize(self, self._store.close)  # a failed load never reaches `finish`
+
+    def has(self, name: str, default: bool) -> bool:
+        return name in self._store.entries or any(part in self._store.modules[name] for part in WEIGHT_PARTS)
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return self._store.read([name], shape, (*FLOATS, "F64", "I64", "I32", "BOOL"))[0]
+
+    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
+        return self._decode([module], outputs, inputs)
+
+    def experts(self, module: str, count: int, hidden: int, width: int) -> tuple[Matrix, Matrix, Matrix]:
+        for prefix in (module, module.removesuffix("experts") + "moe.experts"):
+            if self._stacked_parts(prefix, "gate_up_proj"):
+                both = self._decode_stacked(prefix, "gate_up_proj", count, 2 * width, hidden)
+                down = self._decode_stacked(prefix, "down_proj", count, hidden, width)
+                return _half(both, count, 0), _half(both, count, 1), down
+            if self.has(f"{prefix}.0.gate_proj", False):
+                gate, up, down = (
+                    self._decode([f"{prefix}.{expert}.{projection}_proj" for expert in range(count)], *shape)
+                    for projection, *shape in (("gate", width, hidden), ("up", width, hidden), ("down", hidden, width))
+                )
+                return gate, up, down
+        raise StartupError(f"The checkpoint has neither {module}.gate_up_proj nor {module}.0.gate_proj.")
+
+    def cache_scales(self, attention_module: str) -> tuple[float, float] | None:
+        for suffixes in (("k_proj.k_scale", "v_proj.v_scale"), ("k_scale", "v_scale")):
+            names = [f"{attention_module}.{suffix}" for suffix in suffixes]
+            if all(name in self._store.entries for name in names):
+                keys, values = map(self._cache_scale, names)
+                return keys, values
+        return None
+
+    def skip(self, *patterns: str) -> None:
+        for pattern in patterns:
+            self._store.discard(list(filter(re.compile(pattern).fullmatch, self._store.unread)))
+
+    def finish(self) -> None:
+        self.skip(ALWAYS_HARMLESS)
+        self._close()
+        if unread := sorted(self._store.unread):
+            more = f" and {len(unread) - NAMES_SHOWN} more" if len(unread) > NAMES_SHOWN else ""
+            raise StartupError(
+                "The checkpoint has tensors that the model in its config has no place for: "
+                f"{', '.join(unread[:NAMES_SHOWN])}{more}."
+            )
+
+    def _cache_scale(self, name: str) -> float:
+        """The largest, where there is one for each head."""
+        stored = self._store.read([name], self._store.entry(name).shape, FLOATS)
+        scale = 1.0 if stored.is_meta else stored.max().item()
+        if not 0 < scale < math.inf:
+            raise StartupError(f"Tensor {name} is {scale}, but a cache scale must be positive and finite.")
+        return scale
+
+    def _decode(self, modules: list[str], outputs: int, inputs: int) -> Matrix:
+        parts = {module: self._store.modules[module] for module in modules}
+        return decode(Linears(self._store, parts, len(modules), outputs, inputs), self._declared.scheme(modules[0]))
+
+    def _decode_stacked(self, experts: str, projection: str, count: int, outputs: int, inputs: int) -> Matrix:
+        module = f"{experts}.{projection}"
+        parts = {module: self._stacked_parts(experts, projection)}
+        return decode(Linears(self._store, parts, count, outputs, inputs, stacked=True), self._declared.scheme(module))
+
+    def _stacked_parts(self, experts: str, projection: str) -> dict[str, str]:
+        """Stacked tensors put the projection where a linear module has "weight", as in `down_proj_scale`."""
+        return {
+            re.sub(r"^weight_(?=weight|input)", "", part.replace(projection, "weight")): name
+            for part, name in self._store.modules[experts].items()
+            if part.startswith(projection)
+        } | self._store.modules[f"{experts}.{projection}"]
+
+
+def _half(both: Matrix, count: int, index: int) -> Matrix:
+    return combine([both], lambda tensors: tensors[0].unflatten(0, (count, 2, -1))[:, index].flatten(0, 1).contiguous())

@@ -1,0 +1,93 @@
+"""vLLM's flags that set nothing here: those that only tune vLLM, and those that ask for what paceline lacks."""
+
+from collections.abc import Iterator
+
+from paceline.server.flags.flag import Flag, Shape
+
+# A flag is written as its spellings, joined by "|", and a mark for what follows it.
+_SHAPES: dict[str, Shape] = {"": "switch", "=": "value", "+": "list", "{": "json"}
+
+_IGNORED = {
+    "paceline picks its own kernels": """
+        --attention-backend= --attention-config|-ac{ --moe-backend= --linear-backend= --all2all-backend=
+        --kernel-config{ --gdn-prefill-backend= --mamba-backend= --mm-encoder-attn-backend=
+        --enable-flashinfer-autotune --disable-cascade-attn --disable-custom-all-reduce --model-impl=""",
+    "paceline does not use torch.compile, and captures its own CUDA graphs": """
+        --enforce-eager --compilation-config|-cc|-O{ -O0|-O1|-O2|-O3 --optimization-level=
+        --max-cudagraph-capture-size= --cudagraph-capture-sizes|--cuda-graph-sizes+ --max-seq-len-to-capture=""",
+    "paceline always overlaps steps and prefills in chunks": """
+        --async-scheduling --enable-chunked-prefill --num-scheduler-steps= --max-num-partial-prefills=
+        --max-long-partial-prefills= --long-prefill-token-threshold= --performance-mode= --stream-interval=""",
+    "paceline lays out its own cache": """
+        --block-size= --swap-space= --mamba-cache-mode= --mamba-block-size= --mamba-cache-dtype=
+        --mamba-ssm-cache-dtype= --prefix-caching-hash-algo= --disable-hybrid-kv-cache-manager
+        --calculate-kv-scales --kv-sharing-fast-prefill --num-gpu-blocks-override=""",
+    "paceline streams safetensors to the device": """
+        --safetensors-load-strategy= --model-loader-extra-config{ --max-parallel-loading-workers=
+        --use-tqdm-on-load""",
+    "paceline serves text only": """
+        --language-model-only --limit-mm-per-prompt{ --mm-processor-kwargs{ --media-io-kwargs{
+        --mm-encoder-tp-mode= --mm-processor-cache-type= --mm-processor-cache-gb= --disable-chunked-mm-input
+        --disable-mm-preprocessor-cache --skip-mm-profiling --allowed-local-media-path= --allowed-media-domains+""",
+    "paceline runs on one GPU": "--enable-expert-parallel|-ep --master-addr= --master-port=",
+    "tool calls are always parsed": "--enable-auto-tool-choice",
+    "usage always reports cached tokens": "--enable-prompt-tokens-details",
+    "requests go by their `priority`, then by arrival": "--scheduling-policy=",
+    "give `seed` in a request to repeat its reply": "--seed=",
+    "paceline never runs a checkpoint's code": "--trust-remote-code --code-revision=",
+    "paceline never logs prompts or replies": """
+        --disable-log-requests --enable-log-requests --enable-log-outputs --max-log-len=""",
+    "it only tunes vLLM": """
+        --additional-config{ --structured-outputs-config{ --guided-decoding-backend= --api-server-count|-asc=
+        --disable-frontend-multiprocessing --uvicorn-log-level= --enable-server-load-tracking""",
+}
+
+_ONE_GPU = "paceline runs a model on one GPU. Use a quantized checkpoint or --quantization fp8 to fit it"
+_ONE_REPLICA = "start one server for each GPU (CUDA_VISIBLE_DEVICES, --port) behind a load balancer"
+
+# Flags, the values that ask for nothing new, and the nearest thing that works.
+_UNSUPPORTED = [
+    ("--tensor-parallel-size|-tp= --pipeline-parallel-size|-pp=", "1", _ONE_GPU),
+    ("--decode-context-parallel-size|-dcp= --prefill-context-parallel-size|-pcp= --nnodes|-n=", "1", _ONE_GPU),
+    ("--distributed-executor-backend=", "mp uni", _ONE_GPU),
+    ("--node-rank|-r=", "0", _ONE_GPU),
+    ("--headless", "false", _ONE_GPU),
+    ("--cpu-offload-gb=", "0 0.0", "weights stay on the GPU. Use a quantized checkpoint or --quantization fp8"),
+    ("--data-parallel-size|-dp= --data-parallel-size-local|-dpl=", "1", _ONE_REPLICA),
+    ("--enable-lora --lora-modules+ --max-loras= --max-lora-rank=", "false", "merge the adapter into the checkpoint"),
+    ("--kv-transfer-config{ --kv-offloading-size= --kv-offloading-backend=", "0", "try --kv-cache-dtype fp8"),
+    ("--enable-sleep-mode", "false", "stop the server and start it again"),
+    ("--rope-scaling{ --rope-theta=", "", """use --hf-overrides '{"rope_parameters": {...}}'"""),
+    ("--tokenizer-mode=", "auto hf slow deepseek_v32", "the checkpoint needs a tokenizer.json. Leave the flag out"),
+    ("--config-format=", "auto hf", "the checkpoint needs a config.json. Leave the flag out"),
+    ("--runner= --task= --convert=", "auto generate none", "paceline only generates text"),
+    ("--logprobs-mode=", "raw_logprobs", "logprobs are the model's raw ones"),
+    ("--tool-parser-plugin= --reasoning-parser-plugin=", "", "choose a built-in parser, or leave the flag out"),
+    ("--logits-processors+", "", "use logit_bias, bad_words or structured outputs in the request"),
+    ("--middleware= --root-path= --uds= --ssl-ca-certs=", "", "put a reverse proxy in front of the server"),
+]
+
+
+def foreign_flags() -> Iterator[Flag]:
+    for reason, entries in _IGNORED.items():
+        for names, shape in _entries(entries):
+            yield Flag(names[0], shape=shape, spellings=names, notice=reason)
+    for entries, harmless, advice in _UNSUPPORTED:
+        for names, shape in _entries(entries):
+            yield _unsupported(names, shape, harmless.split(), advice)
+
+
+def _entries(entries: str) -> Iterator[tuple[tuple[str, ...], Shape]]:
+    for entry in entries.split():
+        names = entry.rstrip("=+{")
+        yield tuple(names.split("|")), _SHAPES[entry.removeprefix(names)]
+
+
+def _unsupported(names: tuple[str, ...], shape: Shape, harmless: list[str], advice: str) -> Flag:
+    def read(text: str) -> str:
+        if text.lower() not in harmless:
+            asked = f"{text} is " if shape == "value" else ""
+            raise ValueError(f"{asked}not supported: {advice}.")
+        return text
+
+    return Flag(names[0], read=read, shape=shape, spellings=names)

@@ -11,25 +11,32 @@ _IGNORED = {
     "paceline picks its own kernels": """
         --attention-backend= --attention-config|-ac{ --moe-backend= --linear-backend= --all2all-backend=
         --kernel-config{ --gdn-prefill-backend= --mamba-backend= --mm-encoder-attn-backend=
-        --enable-flashinfer-autotune --disable-cascade-attn --disable-custom-all-reduce --model-impl=""",
+        --enable-flashinfer-autotune --disable-cascade-attn --disable-custom-all-reduce --model-impl=
+        --mamba-prefill-backend= --mamba-ssu-algorithm= --sparse-indexer-topk-backend= --ir-op-priority{
+        --monokernel --enable-dbo""",
     "paceline does not use torch.compile, and captures its own CUDA graphs": """
         --enforce-eager --compilation-config|-cc|-O{ -O0|-O1|-O2|-O3 --optimization-level=
         --max-cudagraph-capture-size= --cudagraph-capture-sizes|--cuda-graph-sizes+ --max-seq-len-to-capture=""",
     "paceline always overlaps steps and prefills in chunks": """
         --async-scheduling --enable-chunked-prefill --num-scheduler-steps= --max-num-partial-prefills=
-        --max-long-partial-prefills= --long-prefill-token-threshold= --performance-mode= --stream-interval=""",
+        --max-long-partial-prefills= --long-prefill-token-threshold= --performance-mode= --stream-interval=
+        --async-scheduling-depth= --max-num-scheduled-tokens= --scheduler-reserve-full-isl""",
     "paceline lays out its own cache": """
         --block-size= --swap-space= --mamba-cache-mode= --mamba-block-size= --mamba-cache-dtype=
         --mamba-ssm-cache-dtype= --prefix-caching-hash-algo= --disable-hybrid-kv-cache-manager
-        --calculate-kv-scales --kv-sharing-fast-prefill --num-gpu-blocks-override=""",
+        --calculate-kv-scales --kv-sharing-fast-prefill --num-gpu-blocks-override= --prefix-match-unit=
+        --prefix-cache-retention-interval= --enable-mamba-shared-prefix-checkpoint""",
     "paceline streams safetensors to the device": """
         --safetensors-load-strategy= --model-loader-extra-config{ --max-parallel-loading-workers=
-        --use-tqdm-on-load""",
+        --use-tqdm-on-load --safetensors-prefetch-num-threads= --safetensors-prefetch-block-size=
+        --release-weight-page-cache --ignore-patterns+""",
     "paceline serves text only": """
         --language-model-only --limit-mm-per-prompt{ --mm-processor-kwargs{ --media-io-kwargs{
         --mm-encoder-tp-mode= --mm-processor-cache-type= --mm-processor-cache-gb= --disable-chunked-mm-input
         --disable-mm-preprocessor-cache --skip-mm-profiling --allowed-local-media-path= --allowed-media-domains+""",
-    "paceline runs on one GPU": "--enable-expert-parallel|-ep --master-addr= --master-port=",
+    "paceline runs on one GPU": """
+        --enable-expert-parallel|-ep --enable-eplb --eplb-config{ --enable-ep-weight-filter --master-addr=
+        --master-port= --distributed-timeout-seconds=""",
     "tool calls are always parsed": "--enable-auto-tool-choice",
     "usage always reports cached tokens": "--enable-prompt-tokens-details",
     "requests go by their `priority`, then by arrival": "--scheduling-policy=",
@@ -39,7 +46,9 @@ _IGNORED = {
         --disable-log-requests --enable-log-requests --enable-log-outputs --max-log-len=""",
     "it only tunes vLLM": """
         --additional-config{ --structured-outputs-config{ --guided-decoding-backend= --api-server-count|-asc=
-        --disable-frontend-multiprocessing --uvicorn-log-level= --enable-server-load-tracking""",
+        --disable-frontend-multiprocessing --uvicorn-log-level= --enable-server-load-tracking --numa-bind
+        --renderer-num-workers= --log-level= --log-error-stack --disable-access-log-for-endpoints=
+        --enable-mfu-metrics --kv-cache-metrics --cudagraph-metrics --profiler-config{""",
 }
 
 _ONE_GPU = "paceline runs a model on one GPU. Use a quantized checkpoint or --quantization fp8 to fit it"
@@ -56,6 +65,8 @@ _UNSUPPORTED = [
     ("--data-parallel-size|-dp= --data-parallel-size-local|-dpl=", "1", _ONE_REPLICA),
     ("--enable-lora --lora-modules+ --max-loras= --max-lora-rank=", "false", "merge the adapter into the checkpoint"),
     ("--kv-transfer-config{ --kv-offloading-size= --kv-offloading-backend=", "0", "try --kv-cache-dtype fp8"),
+    ("--device-ids+", "", "choose the GPU with CUDA_VISIBLE_DEVICES"),
+    ("--enable-force-include-usage", "false", "set stream_options.include_usage in the request"),
     ("--enable-sleep-mode", "false", "stop the server and start it again"),
     ("--rope-scaling{ --rope-theta=", "", """use --hf-overrides '{"rope_parameters": {...}}'"""),
     ("--tokenizer-mode=", "auto hf slow deepseek_v32", "the checkpoint needs a tokenizer.json. Leave the flag out"),

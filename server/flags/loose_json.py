@@ -33,6 +33,13 @@ def loads(text: str) -> Any:
     return value
 
 
+def load_object(text: str) -> dict[str, Any]:
+    match loads(text):
+        case dict(members):
+            return members
+    raise ValueError(f"""expected a JSON object such as '{{"key": 1}}', not {text!r}""")
+
+
 def scalar(word: str) -> Any:
     """A number, boolean or null if the word spells one, and else the word."""
     try:

@@ -22,6 +22,7 @@ _IGNORED = """
     draft_load_config draft_sample_method draft_temperature_scale draft_tensor_parallel_size dspark_draft_topk
     enable_adaptive_verification enforce_eager index_share_for_mtp_iteration kv_cache_dtype max_model_len moe_backend
     num_speculative_tokens_per_batch_size parallel_drafting suffix_decoding_* use_local_argmax_reduction
+    draft_decode_context_parallel_size draft_enable_eplb prefill_context_kv_only prefill_skip_draft_verification
 """.split()  # noqa: SIM905
 _REFUSED = {
     "fly_*": "it accepts tokens that the model would not have written. Leave it out",

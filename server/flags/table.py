@@ -76,7 +76,13 @@ def _sections() -> Iterator[tuple[str, list[Flag]]]:
     size = [
         _setting("max_model_len", "tokens in a prompt and its reply: 32768, 32k, 32K or auto", read=_length),
         _setting("allow_long_max_model_len", "let --max-model-len exceed the checkpoint's own limit"),
-        _setting("gpu_memory_utilization", "the share of the GPU's memory to use", read=fraction),
+        _setting(
+            "gpu_memory_utilization",
+            "the share of the GPU's memory to use",
+            "--gpu-memory-utilization",
+            "--device-memory-utilization",
+            read=fraction,
+        ),
         _setting("kv_cache_memory_bytes", "the cache's size, such as 20G, in place of that share"),
         _setting("kv_cache_dtype", "auto, bfloat16 or fp8", read=cache_dtype),
         _setting("max_num_seqs", "sequences that run at once"),

@@ -155,10 +155,7 @@ def _json_assignments(flag: Flag, path: tuple[str, ...], values: Sequence[str]) 
         return [Assignment(flag, value, path)]
     if _MEMBER.match(values[0]):
         return [Assignment(flag, value, (key,)) for word in values for key, value in _expanded(word).items()]
-    match loose_json.loads(values[0]):
-        case dict(members):
-            return [Assignment(flag, members)]
-    raise ValueError(f"""expected a JSON object such as '{{"key": 1}}', not {values[0]!r}""")
+    return [Assignment(flag, loose_json.load_object(values[0]))]
 
 
 def _expanded(word: str) -> dict[str, Any]:
@@ -167,4 +164,4 @@ def _expanded(word: str) -> dict[str, Any]:
         raise ValueError("the shell took the nested JSON apart. Put it in straight single quotes")
     if word.startswith(("‘", "’")):
         word = word[1:-1]
-    return dict(loose_json.loads(f"{{{word}}}"))
+    return loose_json.load_object(f"{{{word}}}")

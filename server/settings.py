@@ -17,6 +17,7 @@ class Limits(Struct, kw_only=True, frozen=True):
     max_choices: int = 4096
     """`n` times the number of prompts."""
     max_stop_strings: int = 256
+    max_stop_chars: int = 4096
     max_tools: int = 1024
     max_schema_bytes: int = MIB
     max_schema_depth: int = 64

@@ -1,0 +1,61 @@
+"""The engine as a child process: starting it, and leaving nothing of it behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from typing import Self
+
+import msgspec
+import psutil
+
+from paceline.engine.config import EngineConfig
+
+ENGINE_MODULE = "paceline.engine.process"
+EXIT_GRACE_SECONDS = 3
+
+
+class EngineProcess:
+    def __init__(self, config: EngineConfig) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="paceline-")
+        self.folder = self._folder.name
+        self._child = subprocess.Popen(
+            [sys.executable, "-m", ENGINE_MODULE, self.folder, msgspec.json.encode(config).decode()],
+            stdin=subprocess.PIPE,
+            env=os.environ | {"PYTHONFAULTHANDLER": "1"},
+            start_new_session=True,  # Ctrl-C reaches only the API process, which lets open requests finish
+        )
+
+    def obituary(self) -> str | None:
+        """How the process ended, or None while it lives."""
+        status = self._child.poll()
+        if status is None:
+            return None
+        if status >= 0:
+            return f"The engine exited with status {status}."
+        hint = " The system may have run out of memory." if status == -signal.SIGKILL else ""
+        return f"The engine was ended by signal {-status} ({signal.strsignal(-status)}).{hint}"
+
+    def abort_with_stacks(self) -> None:
+        """Ends the engine and its workers. Python's fault handler prints their stacks, even from inside a kernel."""
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):
+            if sys.platform == "linux":
+                engine = psutil.Process(self._child.pid)
+                for process in [engine, *engine.children(recursive=True)]:
+                    process.rlimit(psutil.RLIMIT_CORE, (0, 0))  # a core file would be as large as the model
+            os.killpg(self._child.pid, signal.SIGABRT)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                self._child.communicate(timeout=EXIT_GRACE_SECONDS)  # closes its standard input
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(self._child.pid, signal.SIGKILL)
+            self._child.wait()
+            self._folder.cleanup()

@@ -1,0 +1,42 @@
+"""Starts the server. This module imports little, so that the engine is already loading while the rest is imported."""
+
+import logging
+import signal
+import socket
+
+from paceline.engine.errors import StartupError
+from paceline.server.engine_process import EngineProcess
+from paceline.server.settings import ServerSettings
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: ServerSettings) -> int:
+    """Serves until told to stop or until the engine fails, and returns the exit status."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("paceline").setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # during start-up there is nothing to drain
+    try:
+        with _reserve_port(settings.host, settings.port) as listener, EngineProcess(settings.engine) as process:
+            from paceline.server.lifecycle import run
+
+            return run(settings, listener, process)
+    except StartupError as error:
+        log.error("%s", error)
+        return 1
+    except KeyboardInterrupt:
+        return 0
+
+
+def _reserve_port(host: str, port: int) -> socket.socket:
+    """Holds the port without listening: scripts take an open port to mean that the model has loaded."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+    try:
+        listener.bind((host, port))
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise StartupError(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from error
+    # Left on, the option would let a second server bind the port too, and fail only after loading its model.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+    return listener

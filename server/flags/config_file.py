@@ -23,10 +23,13 @@ def read_config_file(path: str, vocabulary: Vocabulary) -> Iterator[Assignment]:
     if not isinstance(root, yaml.MappingNode):
         raise UsageError(f"--config: {path} must hold lines such as `max-model-len: 32768`.")
     for key, value in root.value:
-        if value.tag == _NULL:
+        if value.tag == _NULL and value.value:  # a blank is an error: "api-key: #1" must not leave the server open
             continue
         try:
-            yield from vocabulary.assign(_text(key).lstrip("-"), _values(value))
+            name = _text(key).lstrip("-")
+            if isinstance(value, yaml.MappingNode) and vocabulary.find(name)[0].shape != "json":
+                raise UsageError(f"{name} takes no mapping.")
+            yield from vocabulary.assign(name, _values(value))
         except (UsageError, yaml.YAMLError, TypeError, ValueError) as error:
             raise UsageError(f"{path}, line {key.start_mark.line + 1}: {error}") from error
 

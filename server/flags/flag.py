@@ -26,6 +26,8 @@ class Flag:
     shape: Shape = "value"
     spellings: tuple[str, ...] = ()
     """As typed. Empty: the key, with dashes."""
+    foreign: bool = False
+    """One of vLLM's that sets nothing here, so its JSON is not parsed."""
     notice: str | None = None
     """Why the flag has no effect, if it has none."""
 

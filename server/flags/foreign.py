@@ -15,7 +15,7 @@ _IGNORED = {
         --mamba-prefill-backend= --mamba-ssu-algorithm= --sparse-indexer-topk-backend= --ir-op-priority{
         --monokernel --enable-dbo""",
     "paceline does not use torch.compile, and captures its own CUDA graphs": """
-        --enforce-eager --compilation-config|-cc|-O{ -O0|-O1|-O2|-O3 --optimization-level=
+        --enforce-eager --compilation-config|-cc|-O{ -O3|-O2|-O1|-O0 --optimization-level=
         --max-cudagraph-capture-size= --cudagraph-capture-sizes|--cuda-graph-sizes+ --max-seq-len-to-capture=""",
     "paceline always overlaps steps and prefills in chunks": """
         --async-scheduling --enable-chunked-prefill --num-scheduler-steps= --max-num-partial-prefills=
@@ -82,7 +82,7 @@ _UNSUPPORTED = [
 def foreign_flags() -> Iterator[Flag]:
     for reason, entries in _IGNORED.items():
         for names, shape in _entries(entries):
-            yield Flag(names[0], shape=shape, spellings=names, notice=reason)
+            yield Flag(names[0], shape=shape, spellings=names, foreign=True, notice=reason)
     for entries, harmless, advice in _UNSUPPORTED:
         for names, shape in _entries(entries):
             yield _unsupported(names, shape, harmless.split(), advice)
@@ -101,4 +101,4 @@ def _unsupported(names: tuple[str, ...], shape: Shape, harmless: list[str], advi
             raise ValueError(f"{asked}not supported: {advice}.")
         return text
 
-    return Flag(names[0], read=read, shape=shape, spellings=names)
+    return Flag(names[0], read=read, shape=shape, spellings=names, foreign=True)

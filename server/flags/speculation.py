@@ -10,6 +10,7 @@ from paceline.server.flags.flag import UsageError, suggestion
 
 _SHORTHANDS = {"draft": "model", "spec_method": "method", "spec_tokens": "num_speculative_tokens"}
 _METHODS = {"ngram_gpu": "ngram", "suffix": "ngram", "*_mtp": "mtp"}
+_STORED_FORMATS = ("compressed-tensors", "modelopt", "modelopt_fp4", "awq")
 _RANGES = {
     "num_speculative_tokens": (1, MAX_NODES - 1),
     "tree_nodes": (0, MAX_NODES),
@@ -43,6 +44,8 @@ def read_speculation(values: dict[str, Any], notices: list[str]) -> Speculation 
         return None
 
     _check_lossless(config, dummy=values.get("load_format") == "dummy", notices=notices)
+    if config.get("quantization") in _STORED_FORMATS:
+        notices.append(f"--speculative-config: quantization {config.pop('quantization')} is read from the drafter")
     own = {key: value for key, value in config.items() if _is_own(key, notices)}
     try:
         speculation = msgspec.convert(own, Speculation, strict=False)

@@ -33,7 +33,7 @@ class Vocabulary:
 
     def find(self, name: str) -> tuple[Flag, bool]:
         """The flag that a name without its leading dashes spells or abbreviates, and whether it is negated."""
-        name = re.sub(f"{_DASH}|_", "-", name)
+        name = re.sub(f"{_DASH}|_", "-", name.partition(".")[0])
         long = f"--{name.lower()}"
         if exact := self._spellings.get(f"-{name}") or self._spellings.get(long):
             return exact
@@ -46,22 +46,24 @@ class Vocabulary:
         raise UsageError(f"--{name} is not a flag.{advice}")
 
     def assign(self, spelled: str, values: Sequence[str]) -> list[Assignment]:
-        name, *path = spelled.split(".")
-        flag, negated = self.find(name)
+        path = spelled.split(".")[1:]
+        flag, negated = self.find(spelled)
         try:
             if path and flag.shape != "json":
                 raise ValueError("only JSON flags take dotted keys")
-            if flag.notice:
-                return [Assignment(flag, flag.read(" ".join(values)))]
             if flag.shape == "switch":
                 on = truth(" ".join(values) or "true") != negated
                 return [Assignment(flag, flag.read(str(on)))]
+            if flag.shape == "list":
+                values = _items(values)
             if not values:
                 raise ValueError("a value is missing")
+            if flag.foreign:
+                return [Assignment(flag, flag.read(" ".join(values)))]
             if flag.shape == "json":
                 return _json_assignments(flag, tuple(path), values)
             if flag.shape == "list":
-                return [Assignment(flag, [flag.read(item) for item in _items(values)])]
+                return [Assignment(flag, [flag.read(item) for item in values])]
             if len(values) > 1:
                 raise ValueError(f"expected one value, not {len(values)}")
             return [Assignment(flag, flag.read(values[0]))]
@@ -76,9 +78,10 @@ class Vocabulary:
             if match := _FLAG.fullmatch(rest[0]):
                 rest.popleft()
                 spelled, joint, attached = match.groups()
-                flag, _ = self.find(spelled.split(".")[0])
+                flag, _ = self.find(spelled)
                 if joint:
-                    rest.appendleft(attached)
+                    several = flag.shape == "list" and joint != "="  # a Compose file's "--flag a b"
+                    rest.extendleft(reversed(attached.split() if several else [attached]))
                 yield from self.assign(spelled, _take_values(flag, rest, "." in spelled, joint == "="))
             elif model is None:
                 model = _take_word(rest)
@@ -90,9 +93,9 @@ class Vocabulary:
 def _cleaned(words: Iterable[str]) -> Iterator[str]:
     """Drops what is left of line continuations, and splits where a no-break space kept the shell from it."""
     for word in words:
-        visible = _INVISIBLE.sub("", word)
-        for piece in [visible] if '"' in visible else visible.split("\u00a0"):
-            # Only a flag is trimmed of spaces: those of an inline template are its own.
+        head, brace, text = word.partition("{")  # what follows is JSON or a template, and its characters are its own
+        *pieces, last = _INVISIBLE.sub("", head).split("\u00a0")
+        for piece in (*pieces, last + brace + text):
             piece = piece.strip() if _FLAG.fullmatch(piece.strip()) else piece.removesuffix("\r")
             if piece.strip() not in ("", "\\") or not word:
                 yield piece
@@ -143,7 +146,7 @@ def _take_json(rest: deque[str]) -> str:
 
 def _items(values: Sequence[str]) -> Sequence[str]:
     """vLLM takes some lists as words and others as JSON."""
-    if values[0].startswith("[") and values[-1].endswith("]"):
+    if values and values[0].startswith("[") and values[-1].endswith("]"):
         return [str(item) for item in loose_json.loads(" ".join(values))]
     return values
 

@@ -54,8 +54,7 @@ async def _serve(settings: ServerSettings, listener: socket.socket, engine: Engi
     gate = Gate(settings)
     http = _http_server(Service(settings, model, engine, ready, metrics), gate)
     gc.freeze()  # or each full collection would walk everything that was imported, and pause every stream
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-    listener.listen(http.config.backlog)
+    _listen(listener)
     serving = asyncio.create_task(http.serve([listener]))
     log.info(
         "Serving %s at %s, up to %d tokens", settings.model_names[0], _url(settings, listener), ready.max_model_len
@@ -112,6 +111,16 @@ def _http_server(service: Service, gate: Gate) -> _HttpServer:
     except OSError as error:
         raise StartupError(f"Cannot use --ssl-certfile and --ssl-keyfile: {error}") from error
     return _HttpServer(config)
+
+
+def _listen(listener: socket.socket) -> None:
+    listener.setsockopt(
+        socket.SOL_SOCKET, socket.SO_REUSEADDR, True
+    )  # connections inherit it, and a restart needs that
+    try:
+        listener.listen()
+    except OSError as error:
+        raise StartupError(f"Another program took the port while the model loaded: {error}") from error
 
 
 def _url(settings: ServerSettings, listener: socket.socket) -> str:

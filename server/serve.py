@@ -31,12 +31,13 @@ def serve(settings: ServerSettings) -> int:
 def _reserve_port(host: str, port: int) -> socket.socket:
     """Holds the port without listening: scripts take an open port to mean that the model has loaded."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-    try:
-        listener.bind((host, port))
-    except (OSError, OverflowError) as error:
-        listener.close()
-        raise StartupError(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from error
-    # Left on, the option would let a second server bind the port too, and fail only after loading its model.
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
-    return listener
+    # Two servers that both ask for reuse can bind one port, so ask only if old connections still linger on it.
+    for reuse in (False, True):
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse)
+        try:
+            listener.bind((host, port))
+            return listener
+        except (OSError, OverflowError) as error:
+            reason = str(error)
+    listener.close()
+    raise StartupError(f"Cannot listen on {host}:{port}: {reason}. Choose another --host or --port.")

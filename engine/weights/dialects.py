@@ -9,18 +9,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from paceline.engine.weights.schemes import BLOCK, NVFP4_GROUP, SUPPORTED, Scheme
+from paceline.engine.errors import StartupError
+from paceline.engine.weights.schemes import BLOCK, NVFP4_GROUP, SUPPORTED, Declaration, Scheme
 from paceline.engine.weights.store import FLOATS, Linears
 from paceline.kernels.gemm.matrix import Matrix, combine
 
 WEIGHT_PARTS = ("weight_packed", "qweight", "weight")
 UNUSED_PARTS = ("input_scale", "input_global_scale", "input_zero_point", "activation_scale", "weight_shape")
 """Activations are scaled as they come, and shapes follow from the config."""
-OTHERS_PARTS = ("bias", "k_scale", "v_scale")
+READ_ELSEWHERE = ("bias", "k_scale", "v_scale")
 
 
-def decode(linears: Linears, declared: Scheme) -> Matrix:
+def decode(linears: Linears, declaration: Declaration) -> Matrix:
     """[count * outputs, inputs]."""
+    declared = declaration.scheme_if_quantized(linears.name)
     part = next(filter(linears.has, WEIGHT_PARTS), "weight")
     dtype = linears.dtype(part)
     if part == "weight" and dtype in FLOATS:
@@ -46,9 +48,9 @@ def _account_for_the_rest(linears: Linears) -> None:
     for parts in linears.modules.values():
         linears.store.discard(parts[part] for part in UNUSED_PARTS if part in parts)
         for part, name in parts.items():
-            if name in linears.store.unread and part not in OTHERS_PARTS:
-                raise replace(linears, modules={name: parts}).refuse(
-                    part, "it belongs to no supported format, and the weight beside it would be wrong without it"
+            if name in linears.store.unread and part not in READ_ELSEWHERE:
+                raise StartupError(
+                    f"Cannot load {name}: no supported format has it, and the weight would be wrong without it."
                 )
 
 
@@ -111,15 +113,15 @@ def _compressed_integers(linears: Linears, part: str, declared: Scheme) -> Matri
     _check_group_order(linears, "weight_g_idx", declared.group_size or inputs)
     scales, group_size = _scale_grid(linears, "weight_scale", declared)
     if part == "weight":
-        bits, codes = 8, _unsigned(linears.read(part, (outputs, inputs), ("I8",)))
+        bits, codes = 8, _unsigned(linears.read(part, (outputs, inputs), ("I8",)), 8)
     else:
-        bits = 8 if linears.shape(part)[-1:] == (_words(inputs, 8),) and declared.kind != "int4" else 4
+        bits = 8 if linears.shape(part)[-1:] == (_words(inputs, 8),) else 4
         codes = _unpack(linears.read(part, (outputs, _words(inputs, bits)), ("I32",)), bits)[..., :inputs]
     if declared.symmetric and not linears.has("weight_zero_point"):
         zeros = torch.full_like(scales, 1 << (bits - 1), dtype=torch.uint8)
     elif linears.dtype("weight_zero_point") == "I8":
         zeros = linears.read("weight_zero_point", linears.shape("weight_scale"), ("I8",))
-        zeros = (zeros.view(linears.count, -1, scales.shape[2]).short() + (1 << (bits - 1))).byte().expand_as(scales)
+        zeros = _unsigned(zeros, bits).view(linears.count, -1, scales.shape[2]).expand_as(scales)
     else:
         words = linears.read("weight_zero_point", (_words(outputs, bits), scales.shape[2]), ("I32",))
         zeros = _unpack(words.mT, bits).mT[:, :outputs]
@@ -140,7 +142,7 @@ def _awq_or_gptq(linears: Linears, declared: Scheme) -> Matrix:
         codes, zeros = _unshuffle(codes).mT[:, :outputs], _unshuffle(zeros)
     else:
         codes = _unpack(linears.read("qweight", (_words(inputs, bits), outputs), ("I32",)).mT, bits)[..., :inputs]
-        zeros = (zeros + declared.zero_offset) & ((1 << bits) - 1)
+        zeros = (zeros + declared.gptq_zero_offset) & ((1 << bits) - 1)
     return _integer_matrix(bits, codes, scales.mT, zeros.mT[:, :outputs], group_size)
 
 
@@ -171,10 +173,10 @@ def _unpack(packed: Tensor, bits: int) -> Tensor:
     return octets if bits == 8 else torch.stack((octets & 15, octets >> 4), dim=-1).flatten(-2)
 
 
-def _unsigned(codes: Tensor) -> Tensor:
-    return codes.view(torch.uint8).bitwise_xor_(0x80)
+def _unsigned(signed: Tensor, bits: int) -> Tensor:
+    return signed.view(torch.uint8).add_(1 << (bits - 1))
 
 
 def _unshuffle(fields: Tensor) -> Tensor:
     """AWQ orders each eight columns 0, 2, 4, 6, 1, 3, 5, 7."""
-    return fields.unflatten(-1, (-1, 2, 4)).mT.flatten(-3)
+    return torch.unflatten(fields, -1, (-1, 2, 4)).mT.flatten(-3)

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -106,7 +106,8 @@ def _read_header(path: Path) -> dict[str, Entry]:
 class Reader:
     """Threads read chunks into pinned memory and copy them to the device, so the host never holds a whole tensor."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, paths: Iterable[Path], device: torch.device) -> None:
+        self._files = {path: path.open("rb", buffering=0) for path in paths}
         self._device = device
         self._threads = ThreadPoolExecutor(READER_THREADS, thread_name_prefix="weights")
 
@@ -115,13 +116,15 @@ class Reader:
         first = entries[0]
         stacked = torch.empty(len(entries), *first.shape, dtype=DTYPES[first.dtype], device=self._device)
         if not stacked.is_meta:
-            chunks = stacked.view(-1).view(torch.uint8).detach().split(CHUNK_BYTES)
+            chunks = stacked.view(-1).view(torch.uint8).split(CHUNK_BYTES)
             spread = self._threads.map if len(chunks) > 1 else map
             list(spread(self._fill, chunks, _cut(entries)))
         return stacked
 
     def close(self) -> None:
-        self._threads.shutdown()
+        self._threads.shutdown(wait=False)
+        for file in self._files.values():
+            file.close()
 
     # Inference mode is per thread, and the caller may have allocated `chunk` under it.
     @torch.inference_mode()
@@ -130,8 +133,7 @@ class Reader:
         memory = staging.numpy().data
         for path, offset, size, start in spans:
             try:
-                with open(path, "rb", buffering=0) as file:
-                    count = os.preadv(file.fileno(), [memory[start : start + size]], offset)
+                count = os.preadv(self._files[path].fileno(), [memory[start : start + size]], offset)
             except OSError as error:
                 raise StartupError(f"Cannot read {path}: {error.strerror}") from error
             if count != size:

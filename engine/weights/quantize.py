@@ -18,10 +18,15 @@ Target = Literal["fp8", "nvfp4"]
 SLAB_VALUES = 1 << 24
 """Rows are rounded in slabs of this many values, which bounds the float32 temporaries."""
 TINY = torch.finfo(torch.float32).tiny
-STORED_FORMAT_NAMES = re.compile(
-    r"compressed_tensors|modelopt(_\w+)?|(auto_?)?(awq|gptq)(_marlin)?|marlin|moe_wna16|(fbgemm|ptpc)_fp8"
-    r"|(petit_nv)?fp4|int[48]|w[48]a(4|8|16)"
-)
+FORMAT_NAMES = {
+    r"compressed_tensors|modelopt(_mixed)?": "",
+    r"(auto_?)?(awq|gptq)(_marlin)?|marlin|moe_wna16": "int",
+    r"int4|w4a(8|16)": "int4",
+    r"int8|w8a(8|16)": "int8",
+    r"(modelopt_|petit_)?(nv)?fp4": "nvfp4",
+    r"(modelopt|fbgemm|ptpc)_fp8": "fp8",
+}
+"""Other servers' names for stored formats, and what `stored_format` must mention for each to be true of it."""
 
 
 def resolve_quantization(value: str | None, stored_format: str | None) -> Target | None:
@@ -33,7 +38,9 @@ def resolve_quantization(value: str | None, stored_format: str | None) -> Target
         if stored_format:
             logger.info("The checkpoint is %s: --quantization %s applies to its 16-bit layers.", stored_format, name)
         return "fp8" if name == "fp8" else "nvfp4"
-    if stored_format and STORED_FORMAT_NAMES.fullmatch(name):
+    if stored_format and any(
+        re.fullmatch(names, name) and kind in stored_format for names, kind in FORMAT_NAMES.items()
+    ):
         logger.info("--quantization %s is not needed: the checkpoint is %s, and loads as it is.", value, stored_format)
         return None
     nearest = "nvfp4" if re.search(r"4|awq|gptq|bitsandbytes|gguf", name) else "fp8"

@@ -30,8 +30,8 @@ class Scheme:
     block_rows: int = 0
     """Outputs that share a scale, in block FP8."""
     symmetric: bool = True
-    zero_offset: int = 0
-    """Added to stored zero points."""
+    gptq_zero_offset: int = 1
+    """GPTQ's first layout stores zero points minus 1."""
 
 
 PLAIN = Scheme()
@@ -57,6 +57,10 @@ class Declaration:
         if NEVER_QUANTIZED.fullmatch(module):
             return PLAIN
         return next((scheme for pattern, scheme in self.rules if pattern.match(module)), PLAIN)
+
+    def scheme_if_quantized(self, module: str) -> Scheme:
+        """For a module whose tensors show that it is quantized, whatever a loosely written ignore list says."""
+        return next((scheme for pattern, scheme in self.rules if scheme != PLAIN and pattern.match(module)), PLAIN)
 
     @property
     def format(self) -> str | None:
@@ -99,8 +103,8 @@ def _integer(bits: int, group_size: int | None, symmetric: bool) -> Scheme:
     return Scheme("int4" if bits == 4 else "int8", group_size=max(group_size or 0, 0), symmetric=symmetric)
 
 
-def _is_fp8(cache: dict[str, Any] | None) -> bool:
-    return cache is not None and (cache.get("type"), cache.get("num_bits")) == ("float", 8)
+def _is_fp8(cache: object) -> bool:
+    return isinstance(cache, dict) and (cache.get("type"), cache.get("num_bits")) == ("float", 8)
 
 
 def _modelopt(settings: dict[str, Any]) -> Declaration:
@@ -130,14 +134,16 @@ def _compressed_tensors(settings: dict[str, Any]) -> Declaration:
     def pattern(target: str) -> str:
         return target[3:] if target.startswith("re:") else re.escape(target) + "$"
 
-    named = _rules(map(pattern, settings.get("ignore") or []), PLAIN)
-    by_class = []
-    for group in (settings.get("config_groups") or {}).values():
-        if group.get("weights"):
-            scheme = _compressed_tensors_scheme(group["weights"], group.get("input_activations"))
-            named += _rules(map(pattern, group["targets"]), scheme)
-            by_class += _rules([""] if "Linear" in group["targets"] else [], scheme)
-    return Declaration("compressed-tensors", named + by_class, _is_fp8(settings.get("kv_cache_scheme")))
+    schemes = {
+        target: _compressed_tensors_scheme(group["weights"], group.get("input_activations"))
+        for group in (settings.get("config_groups") or {}).values()
+        if group.get("weights")
+        for target in group["targets"]
+    }
+    rules = _rules(map(pattern, settings.get("ignore") or []), PLAIN)
+    for target in sorted(schemes, key=lambda target: (target == "Linear", target.startswith("re:"))):
+        rules += _rules(["" if target == "Linear" else pattern(target)], schemes[target])
+    return Declaration("compressed-tensors", rules, _is_fp8(settings.get("kv_cache_scheme")))
 
 
 def _compressed_tensors_scheme(weights: dict[str, Any], inputs: dict[str, Any] | None) -> Scheme:
@@ -181,7 +187,7 @@ def _gptq(settings: dict[str, Any]) -> Declaration:
 
     def scheme(values: dict[str, Any]) -> Scheme:
         integer = _integer(values["bits"], values["group_size"], values.get("sym", True))
-        return replace(integer, zero_offset=int(layout == "gptq"))
+        return replace(integer, gptq_zero_offset=int(layout == "gptq"))
 
     overrides = [
         (re.compile(re.sub(r"^[+-]:", "", key)), PLAIN if key.startswith("-:") else scheme({**settings, **changes}))

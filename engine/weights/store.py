@@ -25,7 +25,7 @@ class Store:
         for name in self.entries:
             module, _, part = name.rpartition(".")
             self.modules[module][part] = name
-        self._reader = Reader(device)
+        self._reader = Reader({entry.path for entry in self.entries.values()}, device)
         self._progress = LoadProgress(sum(entry.size for entry in self.entries.values()))
 
     def entry(self, name: str) -> Entry:

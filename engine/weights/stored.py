@@ -80,12 +80,11 @@ class StoredCheckpoint(Checkpoint):
 
     def _decode(self, modules: list[str], outputs: int, inputs: int) -> Matrix:
         parts = {module: self._store.modules[module] for module in modules}
-        return decode(Linears(self._store, parts, len(modules), outputs, inputs), self._declared.scheme(modules[0]))
+        return decode(Linears(self._store, parts, len(modules), outputs, inputs), self._declared)
 
     def _decode_stacked(self, experts: str, projection: str, count: int, outputs: int, inputs: int) -> Matrix:
-        module = f"{experts}.{projection}"
-        parts = {module: self._stacked_parts(experts, projection)}
-        return decode(Linears(self._store, parts, count, outputs, inputs, stacked=True), self._declared.scheme(module))
+        parts = {f"{experts}.{projection}": self._stacked_parts(experts, projection)}
+        return decode(Linears(self._store, parts, count, outputs, inputs, stacked=True), self._declared)
 
     def _stacked_parts(self, experts: str, projection: str) -> dict[str, str]:
         """Stacked tensors put the projection where a linear module has "weight", as in `down_proj_scale`."""

@@ -90,7 +90,7 @@ def _settings(values: dict[str, Any], notices: list[str]) -> ServerSettings:
         values["log_stats_interval"] = 0.0
     if values.get("disable_uvicorn_access_log"):
         values["access_log"] = False
-    engine = EngineConfig(**_fields(EngineConfig, values) | {"speculation": read_speculation(values, notices)})
+    engine = EngineConfig(**_fields(EngineConfig, values), speculation=read_speculation(values, notices))
     return ServerSettings(**_fields(ServerSettings, values), engine=engine, limits=Limits(**_fields(Limits, values)))
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from io import BytesIO
 from pathlib import Path
 
 import yaml
@@ -14,12 +15,11 @@ _NULL = "tag:yaml.org,2002:null"
 
 def read_config_file(path: str, vocabulary: Vocabulary) -> Iterator[Assignment]:
     try:
-        with Path(path).expanduser().open("rb") as file:
-            root = yaml.compose(file, yaml.SafeLoader)
+        # Web pages indent with no-break spaces, which YAML takes for letters.
+        text = Path(path).expanduser().read_bytes().replace("\u00a0".encode(), b" ")
+        root = yaml.compose(BytesIO(text), yaml.SafeLoader)  # as a stream, so that no error quotes a line with a key
     except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise UsageError(f"--config: {error}") from error
-    if root is None:
-        return
+        raise UsageError(f"--config: cannot read {path}: {error}") from error
     if not isinstance(root, yaml.MappingNode):
         raise UsageError(f"--config: {path} must hold lines such as `max-model-len: 32768`.")
     for key, value in root.value:

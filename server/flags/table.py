@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 import msgspec
 
 from paceline.engine.config import EngineConfig
+from paceline.parsers import REASONING_FORMATS, TOOL_FORMATS
 from paceline.server.flags.flag import Flag, Reader, Shape, choice, count, fraction, nonempty, number, truth
 from paceline.server.settings import Limits, ServerSettings
 
@@ -57,6 +58,7 @@ def _sections() -> Iterator[tuple[str, list[Flag]]]:
     dtype = _one_of("dtype", half="float16", fp16="float16", bf16="bfloat16", float="float32", fp32="float32")
     load_format = choice([*get_args(FIELDS["load_format"].type), *SAFETENSORS_LOADERS])
     cache_dtype = _one_of("kv_cache_dtype", fp8_e4m3="fp8", bf16="bfloat16")
+    reasoning = choice(REASONING_FORMATS, {"deepseek_r1": "deepseek_v3"})
     model = [
         _setting("model", f"a hub name or a folder, also taken without the flag (default: {DEFAULT_MODEL})"),
         Flag("config", "a YAML file of flags; the command line overrides it", nonempty),
@@ -104,8 +106,8 @@ def _sections() -> Iterator[tuple[str, list[Flag]]]:
         _setting("default_chat_template_kwargs", "template variables, which a request may override"),
         _setting("trust_request_chat_template", "let requests bring their own template"),
         _setting("allow_special_tokens_in_messages", "let markers typed in messages become special tokens"),
-        _setting("tool_call_parser", "the format of tool calls (default: chosen from the model)"),
-        _setting("reasoning_parser", "the format of reasoning (default: chosen from the model)"),
+        _setting("tool_call_parser", f"{', '.join(TOOL_FORMATS)} (default: by model)", read=choice(TOOL_FORMATS)),
+        _setting("reasoning_parser", f"{', '.join(REASONING_FORMATS)} (default: by model)", read=reasoning),
         _setting("reasoning_effort_map", "renames a request's reasoning_effort for the template"),
     ]
     server = [
@@ -128,6 +130,7 @@ def _sections() -> Iterator[tuple[str, list[Flag]]]:
         _setting("max_body_depth", "the nesting of a request's JSON"),
         _setting("max_choices", "n times the number of prompts"),
         _setting("max_stop_strings", "stop strings in a request"),
+        _setting("max_stop_chars", "characters in a stop string"),
         _setting("max_tools", "tools in a request"),
         _setting("max_schema_bytes", "the size of a schema or grammar"),
         _setting("max_schema_depth", "the nesting of a schema"),

@@ -129,6 +129,7 @@ def test_sizes(text, size):
         ("--gpu-memory-utilization 90", "such as 0.9"),
         ("--gpu-memory-utilization nan", "expected a number"),
         ("--dtype bflaot16", "Did you mean bfloat16?"),
+        ("--tool-call-parser qwen3-coder", "Did you mean qwen3_coder?"),
         ("--load-format gguf", "not one of"),
         ("--enable-prefix-caching=maybe", "true or false"),
         ("--api-key ''", "empty"),
@@ -222,7 +223,7 @@ def test_a_config_file_equals_its_command_and_yields_to_the_command_line(tmp_pat
     path.write_text(
         "model: filed\nport: 1\nmax_model_len: 32k\napi-key: 0123\nserved-model-name: [no, '4.10']\nrevision: null\n"
         "enable-prefix-caching: false\nenforce-eager: true\nenable-lora: false\n"
-        "speculative-config:\n  method: mtp\n  num_speculative_tokens: 2\nhf-overrides: '{\"a\": [1]}'\n"
+        "speculative-config:\n\u00a0\u00a0method: mtp\n  num_speculative_tokens: 2\nhf-overrides: '{\"a\": [1]}'\n"
     )
     assert launch(f"typed --port 2 -sc.num_speculative_tokens 3 --config {path}") == launch(
         "typed --port 2 --max-model-len 32000 --api-key 0123 --served-model-name no 4.10 --no-enable-prefix-caching "
@@ -238,6 +239,7 @@ def test_a_config_file_equals_its_command_and_yields_to_the_command_line(tmp_pat
         ("host: {a: b}\n", "line 1"),
         ("api-key:\n", "empty"),
         ("--port 1\n", "must hold lines"),
+        ("", "must hold lines"),
         ("a: b: c\n", "line 1"),
         ("config: other.yaml\n", "cannot name another"),
         ("hf-overrides: &loop {a: *loop}\n", "line 1"),

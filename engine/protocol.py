@@ -47,7 +47,13 @@ class Rules(Struct, kw_only=True, frozen=True):
 
     grammar: str | None = None
     """An llguidance grammar."""
+    end_id: int | None = None
+    """The tokenizer's EOS. It fills the reply once the grammar is complete, if the request has no stop ids."""
     bad_words: list[list[int]] = []
+    thinking_budget: int | None = None
+    """After this many tokens of reasoning, the second of `thinking_markers` is forced."""
+    thinking_markers: tuple[str, str] = ("<think>", "</think>")
+    starts_thinking: bool = False
 
 
 class Submit(Struct, tag=True, kw_only=True):

@@ -1,10 +1,11 @@
 """The syntaxes that models write, under the names that `--tool-call-parser` and `--reasoning-parser` take."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from paceline.parsers import calls
 from paceline.parsers.scanner import Reading
+from paceline.parsers.values import GEMMA_QUOTE
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,12 @@ class ToolFormat:
     openers: tuple[str, ...]
     """What a call starts with: first the proper marker, then what is left when the model forgets it."""
     read: Callable[[calls.Call], Reading[None]]
+    markers: tuple[str, ...] = ()
+    """The markup that may be, or hold, special tokens."""
+
+    def strict(self) -> "ToolFormat":
+        """Under a grammar, only the proper opener leads to arguments that were checked."""
+        return replace(self, openers=self.openers[:1])
 
 
 @dataclass(frozen=True)
@@ -25,13 +32,16 @@ class ReasoningFormat:
     """Whether a block may open anywhere, rather than only at the start of a reply."""
 
 
-_QWEN_XML = ToolFormat("qwen3_coder", (calls.CALL_OPEN, calls.FUNCTION_OPEN), calls.read_qwen_xml)
+_QWEN_MARKERS = (calls.CALL_OPEN, calls.CALL_CLOSE)
+_QWEN_XML = ToolFormat("qwen3_coder", (calls.CALL_OPEN, calls.FUNCTION_OPEN), calls.read_qwen_xml, _QWEN_MARKERS)
 TOOL_FORMATS = {
-    "gemma4": ToolFormat("gemma4", (calls.GEMMA_OPEN,), calls.read_gemma),
+    "gemma4": ToolFormat(
+        "gemma4", (calls.GEMMA_OPEN,), calls.read_gemma, (calls.GEMMA_OPEN, calls.GEMMA_CLOSE, GEMMA_QUOTE)
+    ),
     "qwen3_coder": _QWEN_XML,
     "qwen3_xml": _QWEN_XML,
-    "hermes": ToolFormat("hermes", (calls.CALL_OPEN,), calls.read_hermes),
-    "deepseek_v32": ToolFormat("deepseek_v32", (calls.DSML,), calls.read_dsml),
+    "hermes": ToolFormat("hermes", (calls.CALL_OPEN,), calls.read_hermes, _QWEN_MARKERS),
+    "deepseek_v32": ToolFormat("deepseek_v32", (calls.DSML,), calls.read_dsml, (calls.DSML,)),
 }
 PLAIN_JSON = ToolFormat("json", ("{",), calls.read_json)
 """What a grammar makes a model write that has no syntax of its own."""

@@ -9,7 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from paceline import __version__
-from paceline.server.api import completions, status
+from paceline.server.api import chat, completions, messages, responses, status, tokens
 from paceline.server.bodies import explain
 from paceline.server.errors import RequestError
 from paceline.server.gate import Gate
@@ -21,7 +21,7 @@ def build_app(service: Service, gate: Gate) -> ASGIApp:
     refusal = {"description": "The request is refused; `error.message` says why."}
     app = FastAPI(title="paceline", version=__version__, responses={"4XX": refusal})
     app.state.service = service
-    for module in (completions, status):
+    for module in (chat, completions, messages, responses, tokens, status):
         app.include_router(module.router)
     for kind in (RequestError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _reply_to_failure)

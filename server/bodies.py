@@ -6,10 +6,11 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from paceline.server.errors import RequestError
 
+Shape = TypeVar("Shape", bound=BaseModel)
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]
 """A list whose validation stops at the first bad item, however long it is."""
@@ -71,6 +72,13 @@ def parse_json(body: bytes, max_depth: int) -> dict[str, Any]:
         if not (level := [child for child in children if type(child) in (dict, list)]):
             return value
     raise too_deep
+
+
+def validated(shape: type[Shape], data: dict[str, Any]) -> Shape:
+    try:
+        return shape.model_validate(data)
+    except ValidationError as error:
+        raise explain(error.errors(), data) from error
 
 
 def explain(problems: Sequence[Any], body: Any) -> RequestError:

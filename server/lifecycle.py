@@ -7,6 +7,7 @@ import signal
 import socket
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import uvicorn
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 IDLE_CONNECTION_SECONDS = 75  # longer than the 60 of common proxies, so that they are the ones to close
 LAST_WORDS_SECONDS = 3
+PROMPT_THREADS = 32  # more than there are cores, so that short prompts do not queue behind long ones
 
 
 class _HttpServer(uvicorn.Server):
@@ -41,9 +43,11 @@ def run(settings: ServerSettings, listener: socket.socket, process: EngineProces
 
 
 async def _serve(settings: ServerSettings, listener: socket.socket, engine: EngineClient, model: ServedModel) -> int:
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(PROMPT_THREADS))
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+        loop.add_signal_handler(number, signals.put_nowait, None)
     stop, loading = asyncio.create_task(signals.get()), asyncio.create_task(engine.wait_until_ready())
     await asyncio.wait([stop, loading], return_when=asyncio.FIRST_COMPLETED)
     if stop.done():

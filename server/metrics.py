@@ -21,7 +21,8 @@ TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 class Metrics:
     def __init__(self, settings: ServerSettings, ready: Ready) -> None:
-        prometheus_client.disable_created_metrics()  # `vllm bench serve` matches by substring, and would add them in
+        # `vllm bench serve` matches names by substring, and would count the `_created` series in.
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self._labels = {"model_name": settings.model_names[0], "engine": "0"}

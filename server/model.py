@@ -4,26 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-from tokenizers import Tokenizer
-
 from paceline.engine.errors import StartupError
 from paceline.engine.hub import fetch, read_config
-from paceline.server.bodies import explain
+from paceline.server.bodies import validated
 from paceline.server.detokenizer import Vocabulary
 from paceline.server.errors import RequestError
+from paceline.server.prompts import Prompter
 from paceline.server.sampling import SamplingDefaults
 from paceline.server.settings import ServerSettings
-
-
-class TextCodec:
-    def __init__(self, settings: ServerSettings, folder: Path, config: dict[str, Any]) -> None:
-        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.vocabulary = Vocabulary(self._tokenizer)
-        self.stop_ids: list[int] = []
-
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
 
 class ServedModel:
@@ -31,7 +19,10 @@ class ServedModel:
         engine = settings.engine
         folder = fetch(engine.model, engine.revision)
         config = read_config(folder, engine.hf_overrides)
-        self.codec = None if settings.skip_tokenizer_init else TextCodec(settings, folder, config)
+        self._prompter = None
+        if not settings.skip_tokenizer_init:
+            self._prompter = Prompter(fetch(settings.tokenizer) if settings.tokenizer else folder, config, settings)
+        self.vocabulary = Vocabulary(self._prompter.tokenizer) if self._prompter else None
 
         own = _read_generation_config(folder)
         chosen = {"auto": own, "vllm": {}}.get(settings.generation_config)
@@ -39,24 +30,25 @@ class ServedModel:
             chosen = _read_generation_config(fetch(settings.generation_config))
         chosen = chosen | settings.override_generation_config
         try:
-            self.defaults = SamplingDefaults.model_validate(chosen)
-        except ValidationError as error:
-            raise StartupError(f"In the generation config, {explain(error.errors(), chosen)}") from error
+            self.defaults = validated(SamplingDefaults, chosen)
+        except RequestError as error:
+            raise StartupError(f"In the generation config, {error}") from error
 
         # No one file lists them all: Gemma 4 ends a tool call with an id that only generation_config.json has.
-        self.stop_ids = set(self.codec.stop_ids if self.codec else [])
+        self.stop_ids = set(self._prompter.stop_ids if self._prompter else [])
         for source in (config, config.get("text_config") or {}, own, chosen):
             ids = source.get("eos_token_id")
             self.stop_ids.update([ids] if isinstance(ids, int) else ids or [])
 
-    def require_codec(self, param: str | None) -> TextCodec:
-        if self.codec is None:
+    def prompter(self, param: str | None) -> Prompter:
+        """For a request whose `param` is text."""
+        if self._prompter is None:
             raise RequestError(
                 "This needs a tokenizer, and the server runs with --skip-tokenizer-init. "
                 "Send token ids to /v1/completions, with return_token_ids.",
                 param,
             )
-        return self.codec
+        return self._prompter
 
 
 def _read_generation_config(folder: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from http import HTTPStatus
@@ -52,6 +53,10 @@ def error_reply(error: RequestError, path: str) -> JsonReply:
     shape = anthropic_error if path.startswith("/v1/messages") else openai_error
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
     return JsonReply(shape(error), error.status, headers)
+
+
+def new_id() -> str:
+    return secrets.token_hex(12)
 
 
 def data_frame(payload: Json) -> bytes:

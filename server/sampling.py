@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from paceline.server.bodies import WHOLE, Body, Count, CountOrMinusOne, Items, PositiveCount
+from paceline.server.prompts import Shape
 
 Temperature = Annotated[float, Field(ge=0, le=2)]
 TopP = Annotated[float, Field(gt=0, le=1)]
@@ -94,6 +95,12 @@ class GenerationRequest(ModelRequest):
         guided = {kind: data.get(f"guided_{kind}") for kind in ("json", "regex", "choice", "grammar")}
         given = {kind: value for kind, value in guided.items() if value is not None}
         return data | {"structured_outputs": given} if given and not data.get("structured_outputs") else data
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(
+            response_format=self.response_format, structured_outputs=self.structured_outputs, bad_words=self.bad_words
+        )
 
     @property
     def stop_strings(self) -> list[str]:

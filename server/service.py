@@ -1,9 +1,10 @@
 """Checks a request against the model and the limits, and starts it. The engine trusts whatever passes here."""
 
+import asyncio
 import secrets
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Depends, Request
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from paceline.server.model import ServedModel
 from paceline.server.sampling import GenerationRequest, ModelRequest
 from paceline.server.settings import ServerSettings
 
+MEDIA_PARTS = ("image_url", "input_audio", "audio_url", "video_url")
 GREEDY_BELOW = 1e-5
 SEED_STRIDE = 0x9E3779B97F4A7C15
 """Between the seeds of a request's choices. With 1, seed 7's second choice would be seed 8's first."""
@@ -51,7 +53,7 @@ class Service:
         if request.max_tokens:
             _at_most(request.max_tokens, request.min_tokens, "min_tokens", "min_tokens")
         if stops:
-            self.model.require_codec("stop")
+            self.model.prompter("stop")
         self.engine.admit(request.n * prompts)
 
     def check_logprobs(self, count: int | None, param: str) -> None:
@@ -60,6 +62,16 @@ class Service:
     def check_ids(self, ids: Collection[int], param: str) -> None:
         if ids and (min(ids) < 0 or max(ids) >= self.ready.vocab_size):
             raise RequestError(f"{param}: token ids must be from 0 to {self.ready.vocab_size - 1}.", param)
+
+    def check_text(self, content: Any, param: str) -> None:
+        """Tokenizing takes some hundred bytes a character, so text far past any context is refused uncounted."""
+        if (size := _characters(content)) > (limit := self.settings.limits.max_prompt_chars):
+            opening = f"This model's maximum context length is {self.ready.max_model_len} tokens."
+            raise RequestError(f"{opening} Your prompt has {size} characters, and at most {limit} are read.", param)
+
+    async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        self.check_text(text, "prompt")
+        return await asyncio.to_thread(self.model.prompter("prompt").encode, text, add_special_tokens)
 
     def fit(self, prompt: list[int], request: GenerationRequest, param: str) -> list[int]:
         """The prompt as the engine will see it: cut only if the request asks for that."""
@@ -84,7 +96,7 @@ class Service:
     ) -> Generation:
         """Submits `n` choices for each fitted prompt. `markers` are special tokens that a parser must still see."""
         self.engine.admit(request.n * len(prompts))
-        vocabulary = self.model.codec.vocabulary if self.model.codec else None
+        vocabulary = self.model.vocabulary
         hidden = vocabulary.special_ids - markers if vocabulary and request.skip_special_tokens else frozenset()
         salt = request.cache_salt if request.cache_prompt else secrets.token_hex()
         generation = Generation(self.engine, self.metrics, sum(map(len, prompts)), request.n)
@@ -139,6 +151,12 @@ Serving = Annotated[Service, Depends(_service_of)]
 def _at_most(limit: int, value: int, what: str, param: str) -> None:
     if value > limit:
         raise RequestError(f"{what} must be at most {limit}, not {value}.", param)
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict):
+        return 0 if value.get("type") in MEDIA_PARTS else _characters([*value, *value.values()])
+    return sum(map(_characters, value)) if isinstance(value, list) else len(value) if isinstance(value, str) else 1
 
 
 def _signed(seed: int) -> int:

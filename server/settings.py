@@ -14,6 +14,7 @@ class Limits(Struct, kw_only=True, frozen=True):
 
     max_body_bytes: int = 128 * MIB
     max_body_depth: int = 256
+    max_prompt_chars: int = 8 * MIB
     max_choices: int = 4096
     """`n` times the number of prompts."""
     max_stop_strings: int = 256

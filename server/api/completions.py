@@ -12,6 +12,7 @@ from paceline.server.api.openai import OpenAiReply
 from paceline.server.bodies import Count, Items, StrictJsonRoute
 from paceline.server.detokenizer import Detokenizer
 from paceline.server.generation import Delta, Generation
+from paceline.server.prompts import Shape
 from paceline.server.replies import Json
 from paceline.server.sampling import GenerationRequest
 from paceline.server.service import Service, Serving
@@ -53,6 +54,8 @@ async def completions(request: CompletionRequest, service: Serving) -> Response:
     if request.echo and request.logprobs is not None:
         changes["prompt_logprobs"] = max(request.logprobs, request.prompt_logprobs or 0)
     rules = None
+    if request.shape != Shape():
+        rules = await asyncio.to_thread(service.model.prompter(None).rules, request.shape)
     generation = service.start(request.model_copy(update=changes), prompts, logprobs=request.logprobs, rules=rules)
     return await CompletionReply(service, request, generation).respond()
 
@@ -60,8 +63,7 @@ async def completions(request: CompletionRequest, service: Serving) -> Response:
 async def _encode(prompt: str | list[int], request: CompletionRequest, service: Service) -> list[int]:
     if isinstance(prompt, list):
         return prompt
-    codec = service.model.require_codec("prompt")
-    return await asyncio.to_thread(codec.encode, prompt, request.add_special_tokens) if prompt else []
+    return await service.encode(prompt, request.add_special_tokens) if prompt else []
 
 
 class CompletionReply(OpenAiReply):
@@ -93,10 +95,10 @@ class CompletionReply(OpenAiReply):
         return body | self._prompt_fields(delta) if delta.first else body
 
     def _prompt_texts(self, prompt: list[int]) -> list[str]:
-        codec = self._service.model.codec
-        if codec is None:
+        vocabulary = self._service.model.vocabulary
+        if vocabulary is None:
             return [""] * len(prompt)
-        detokenizer = Detokenizer(codec.vocabulary)
+        detokenizer = Detokenizer(vocabulary)
         texts = [detokenizer.feed(token) for token in prompt]
         texts[-1] += detokenizer.finish()
         return texts

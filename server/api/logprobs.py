@@ -12,8 +12,7 @@ FLOOR = -9999.0
 
 class LogprobWriter:
     def __init__(self, service: Service, request: GenerationRequest) -> None:
-        codec = service.model.codec
-        self._vocabulary = codec.vocabulary if codec else None
+        self._vocabulary = service.model.vocabulary
         self._as_ids = request.return_tokens_as_token_ids
 
     def chat(self, tokens: list[int], logprobs: list[Logprob]) -> list[Json]:

@@ -3,13 +3,12 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
-from uuid import uuid4
 
 from fastapi import Response
 
 from paceline.server.api.logprobs import LogprobWriter
 from paceline.server.generation import Delta, Generation
-from paceline.server.replies import DONE, EventStream, Json, JsonReply, data_frame
+from paceline.server.replies import DONE, EventStream, Json, JsonReply, data_frame, new_id
 from paceline.server.sampling import GenerationRequest
 from paceline.server.service import Service
 
@@ -27,7 +26,7 @@ class OpenAiReply(ABC):
         self._generation = generation
         self._logprobs = LogprobWriter(service, request)
         self._envelope = {
-            "id": f"{self.id_prefix}-{uuid4().hex}",
+            "id": f"{self.id_prefix}-{new_id()}",
             "object": self.chunk_object if request.stream else self.whole_object,
             "created": int(time.time()),
             "model": service.model_name(request),
@@ -83,6 +82,6 @@ class OpenAiReply(ABC):
         choice |= self._body(delta)
         if delta.finish_reason:
             choice["stop_reason"] = delta.choice.stop_reason
-        if self._request.return_token_ids or self._service.model.codec is None:
+        if self._request.return_token_ids or self._service.model.vocabulary is None:
             choice["token_ids"] = delta.tokens
         return choice

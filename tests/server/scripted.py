@@ -18,6 +18,26 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EOS = 2
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 
+THOUGHT = "<think>\nLet me think.\n</think>\n\n"
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
+PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}}
+SECOND_TURN = {
+    "messages": [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Weather?"},
+        {
+            "role": "assistant",
+            "reasoning": "Let me think.",
+            "tool_calls": [{"id": "a", "function": {"name": "weather", "arguments": '{"city": "Zürich"}'}}],
+        },
+        {"role": "tool", "tool_call_id": "a", "content": "rain"},
+        {"role": "user", "content": "And?"},
+    ],
+    "tools": [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}],
+    "reasoning_effort": "none",
+}
+"""The chat request that the other dialects' tests say in their own words."""
+
 
 class ScriptedModel:
     """A checkpoint's folder: SmolLM2's tokenizer, with the markers and template of a model that thinks and calls."""

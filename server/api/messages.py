@@ -42,7 +42,7 @@ class MessageReply(BlockReply):
         self._envelope = {"id": f"msg_{new_id()}", "type": "message", "role": "assistant", "model": run.model_name}
 
     def _started(self) -> Iterator[Json]:
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
         yield {"type": "message_start", "message": self._envelope | empty}
 
     def _opened(self, block: Block) -> Iterator[Json]:

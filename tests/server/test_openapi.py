@@ -1,23 +1,35 @@
-"""Requests generated from the server's own OpenAPI document, valid and not."""
+"""Requests generated from the server's own OpenAPI document."""
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
 
 schemathesis = pytest.importorskip("schemathesis")
 
-api = schemathesis.pytest.from_fixture("served_schema")
+USER = [{"role": "user", "content": "Hi"}]
+ESSENTIALS = {
+    "/v1/chat/completions": {"messages": USER},
+    "/v1/completions": {"prompt": "Hi"},
+    "/v1/messages": {"messages": USER},
+    "/v1/messages/count_tokens": {"messages": USER},
+    "/v1/responses": {"input": "Hi"},
+    "/tokenize": {"messages": USER},
+    "/detokenize": {"tokens": [5]},
+}
 
 
-@pytest.fixture(scope="module")
-def served_schema(shared_server):
-    phases = {"coverage": {"enabled": False}}  # thousands of requests; `schemathesis run` makes them
-    return schemathesis.openapi.from_url(
-        f"{shared_server.url}/openapi.json", config=schemathesis.Config.from_dict({"phases": phases})
-    )
-
-
-@api.parametrize()
-@settings(max_examples=20, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
-def test_no_request_makes_the_server_fail(case, server):
+@pytest.mark.parametrize("path", ESSENTIALS)
+def test_no_request_makes_the_server_fail(server, path):
     server.model.say("Hi")
-    case.call_and_validate(checks=[schemathesis.checks.not_a_server_error])
+    operation = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())[path]["POST"]
+
+    @settings(max_examples=12, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    @given(st.one_of([operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode]))
+    def check(case):
+        case.call_and_validate(base_url=server.url, checks=[schemathesis.checks.not_a_server_error])
+        # Most generated bodies fail at their first field, so each field also goes alone into a good request.
+        for key, value in case.body.items() if isinstance(case.body, dict) else ():
+            if key != "n":  # thousands of choices are allowed, and slow
+                assert server.http.post(path, json=ESSENTIALS[path] | {key: value}).status_code < 500
+
+    check()

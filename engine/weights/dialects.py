@@ -133,6 +133,7 @@ def _awq_or_gptq(linears: Linears, declared: Scheme) -> Matrix:
     groups = math.prod(linears.shape("scales")[:1])
     group_size = _extent(linears, "scales", inputs, groups, declared.group_size)
     _check_group_order(linears, "g_idx", group_size)
+    _drop_zero_bias(linears)
     scales = linears.read("scales", (groups, outputs)).float()
     stored_rows = linears.shape("qweight")[:1]
     bits = 8 if stored_rows == (_words(inputs, 8),) else 4
@@ -144,6 +145,14 @@ def _awq_or_gptq(linears: Linears, declared: Scheme) -> Matrix:
         codes = _unpack(linears.read("qweight", (_words(inputs, bits), outputs), ("I32",)).mT, bits)[..., :inputs]
         zeros = (zeros + declared.gptq_zero_offset) & ((1 << bits) - 1)
     return _integer_matrix(bits, codes, scales.mT, zeros.mT[:, :outputs], group_size)
+
+
+def _drop_zero_bias(linears: Linears) -> None:
+    """AutoGPTQ gave every layer a bias, of zeros if it had none."""
+    if linears.has("bias"):
+        bias = linears.read("bias", (linears.outputs,))
+        if not bias.is_meta and bias.any():
+            linears.store.unread.update(linears.names("bias"))
 
 
 def _check_group_order(linears: Linears, part: str, group_size: int) -> None:

@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -118,7 +119,8 @@ class Reader:
         if not stacked.is_meta:
             chunks = stacked.view(-1).view(torch.uint8).split(CHUNK_BYTES)
             spread = self._threads.map if len(chunks) > 1 else map
-            list(spread(self._fill, chunks, _cut(entries)))
+            stream = torch.cuda.current_stream(self._device) if stacked.is_cuda else None
+            list(spread(partial(self._fill, stream), chunks, _cut(entries)))
         return stacked
 
     def close(self) -> None:
@@ -126,9 +128,12 @@ class Reader:
         for file in self._files.values():
             file.close()
 
-    # Inference mode is per thread, and the caller may have allocated `chunk` under it.
+    # Inference mode and the stream are per thread. On another stream than the caller's, the copy could land in
+    # memory that the caller has freed but its queued kernels still use.
     @torch.inference_mode()
-    def _fill(self, chunk: Tensor, spans: list[Span]) -> None:
+    def _fill(self, stream: torch.cuda.Stream | None, chunk: Tensor, spans: list[Span]) -> None:
+        if stream is not None:
+            torch.cuda.set_stream(stream)
         staging = torch.empty(len(chunk), dtype=torch.uint8, device="cpu", pin_memory=chunk.is_cuda)
         memory = staging.numpy().data
         for path, offset, size, start in spans:

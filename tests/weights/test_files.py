@@ -49,10 +49,15 @@ def test_any_chunking_reads_the_stored_bytes(shape, dtype, order, chunk_bytes):
 
 
 @pytest.mark.gpu
-def test_many_chunks_reach_the_gpu(tmp_path):
+def test_chunks_reach_the_gpu_after_the_work_queued_on_the_callers_stream(tmp_path):
     weight = random_tensor((9001, 4099), torch.bfloat16)
-    loaded = open_folder(write(tmp_path, {"a.weight": weight}), "cuda").matrix("a", *weight.shape)
-    assert torch.equal(loaded.codes.cpu(), weight)
+    checkpoint = open_folder(write(tmp_path, {"a": weight}), "cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        reused = torch.empty_like(weight, device="cuda")
+        torch.cuda._sleep(10**9)
+        reused.zero_()
+        del reused
+        assert torch.equal(checkpoint.tensor("a", weight.shape).cpu(), weight)
 
 
 @given(position=st.integers(0, 90), byte=st.integers(0, 255))

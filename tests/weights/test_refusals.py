@@ -119,3 +119,14 @@ def test_an_unsupported_scheme_is_refused_before_any_weight_is_read(tmp_path, se
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": settings}))
     with pytest.raises(StartupError, match=message):
         open_folder(tmp_path, dummy=dummy)
+
+
+def test_only_a_gptq_bias_of_zeros_is_harmless(tmp_path):
+    source = load_file(quantized.checkpoint("gptq_int8") / "model.safetensors")
+    layer = {name.removeprefix(MODULE): tensor for name, tensor in source.items() if name.startswith(MODULE)}
+    tensors = {module + part: tensor.clone() for module in "ab" for part, tensor in layer.items()}
+    checkpoint = open_folder(write(tmp_path, tensors | {"a.bias": torch.zeros(256), "b.bias": torch.ones(256)}))
+    for module in "ab":
+        checkpoint.matrix(module, 256, 128)
+    with pytest.raises(StartupError, match="no place for: b.bias.$"):
+        checkpoint.finish()

@@ -4,9 +4,6 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-MAX_NODES = 64
-"""Rows in one verify round, the anchor included: a node's ancestors are the bits of one int64."""
-
 
 class Speculation(Struct, kw_only=True, frozen=True):
     method: str | None = None

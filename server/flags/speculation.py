@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from paceline.engine.config import MAX_NODES, Speculation
+from paceline.engine.config import Speculation
+from paceline.kernels.limits import MAX_NODES
 from paceline.server.flags.flag import UsageError, suggestion
 
 _SHORTHANDS = {"draft": "model", "spec_method": "method", "spec_tokens": "num_speculative_tokens"}

@@ -1,0 +1,141 @@
+"""One memory budget for pages of any size, and the index of those whose contents can be reused.
+
+Memory is cut into equal slabs, as large as the largest page. A slab serves one group of layers at a time, as
+however many of that group's pages fit, and changes hands once none of them is held.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Group(NamedTuple):
+    """Layers that share a page table. A page is `page_rows` rows of the whole pool, seen as a matrix."""
+
+    row_bytes: int
+    page_rows: int
+    window: int | None
+    """How many tokens back its layers look; None if all."""
+
+    @property
+    def page_bytes(self) -> int:
+        return self.row_bytes * self.page_rows
+
+
+def slab_bytes(groups: Sequence[Group]) -> int:
+    grain = math.lcm(*(group.row_bytes for group in groups))
+    return math.ceil(max(group.page_bytes for group in groups) / grain) * grain
+
+
+@dataclass(eq=False, slots=True)
+class Slab:
+    offset: int
+    pages: list["Page"] = field(default_factory=list)
+    held: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Page:
+    group: int
+    slab: Slab
+    row: int
+    holders: int = 0
+    key: bytes | None = None
+    reused: bool = False
+
+
+class PagePool:
+    """Slab 0 is never given out: a zeroed page table points padding rows at it."""
+
+    def __init__(self, groups: Sequence[Group], slabs: int) -> None:
+        self.groups = groups
+        self._slab_bytes = slab_bytes(groups)
+        self._per_slab = [self._slab_bytes // group.page_bytes for group in groups]
+        self.slabs = slabs - 1
+        self._held = [0] * len(groups)
+        self._index: list[dict[bytes, Page]] = [{} for _ in groups]
+        self._blank: list[dict[Page, None]] = [{} for _ in groups]
+        # These two are in the order of eviction.
+        self._cached: list[OrderedDict[Page, None]] = [OrderedDict() for _ in groups]
+        self._idle = OrderedDict.fromkeys(Slab(index * self._slab_bytes) for index in range(1, slabs))
+
+    def slabs_for(self, pages: Sequence[int]) -> int:
+        return sum(math.ceil(count / fit) for count, fit in zip(pages, self._per_slab, strict=True))
+
+    def has_room(self, pages: Sequence[int]) -> bool:
+        """Whether so many more pages of each group would fit, were the held ones tightly packed."""
+        return self.slabs_for([held + more for held, more in zip(self._held, pages, strict=True)]) <= self.slabs
+
+    @property
+    def usage(self) -> float:
+        return self.slabs_for(self._held) / self.slabs
+
+    def allocate(self, group: int) -> Page | None:
+        if not self._blank[group] and self._idle:
+            self._format(next(iter(self._idle)), group)
+        page = next(iter(self._blank[group] or self._cached[group]), None)
+        if page is not None:
+            self.hold(page)
+            self.forget(page)
+        return page
+
+    def hold(self, page: Page) -> None:
+        page.holders += 1
+        if page.holders == 1:
+            self._held[page.group] += 1
+            page.slab.held += 1
+            self._unlist(page)
+            self._idle.pop(page.slab, None)
+
+    def release(self, page: Page, evict_first: bool = False) -> None:
+        page.holders -= 1
+        if page.holders > 0:
+            return
+        slab = page.slab
+        self._held[page.group] -= 1
+        slab.held -= 1
+        (self._blank if page.key is None else self._cached)[page.group][page] = None
+        if slab.held == 0:
+            self._idle[slab] = None
+            if all(other.key is None or (other is page and evict_first and not page.reused) for other in slab.pages):
+                self._idle.move_to_end(slab, last=False)
+
+    def find(self, group: int, key: bytes) -> Page | None:
+        return self._index[group].get(key)
+
+    def publish(self, page: Page, key: bytes) -> None:
+        if page.key is None and self._index[page.group].setdefault(key, page) is page:
+            page.key = key
+
+    def forget(self, page: Page) -> None:
+        if page.key is not None:
+            del self._index[page.group][page.key]
+            page.key, page.reused = None, False
+            if page.holders == 0:
+                self._unlist(page)
+                self._blank[page.group][page] = None
+
+    def forget_all(self) -> None:
+        for index in self._index:
+            for page in list(index.values()):
+                self.forget(page)
+        for slab in self._idle:
+            self._empty(slab)
+
+    def _unlist(self, page: Page) -> None:
+        self._blank[page.group].pop(page, None)
+        self._cached[page.group].pop(page, None)
+
+    def _empty(self, slab: Slab) -> None:
+        for page in slab.pages:
+            self.forget(page)
+            self._unlist(page)
+        slab.pages = []
+
+    def _format(self, slab: Slab, group: int) -> None:
+        self._empty(slab)
+        first, rows = slab.offset // self.groups[group].row_bytes, self.groups[group].page_rows
+        slab.pages = [Page(group, slab, first + place * rows) for place in range(self._per_slab[group])]
+        self._blank[group].update(dict.fromkeys(slab.pages))

@@ -1,0 +1,37 @@
+"""Replays a generator of device work as CUDA graphs, one from each `yield` to the next."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Generic, TypeVar
+
+import torch
+
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
+
+
+class Graphs(Generic[Key, Value]):
+    """All graphs share their memory: what one yields is valid only until another key is replayed."""
+
+    def __init__(self, work: Callable[[Key], Iterator[Value]], is_last: Callable[[Value], bool]) -> None:
+        self._work = work
+        self._is_last = is_last
+        self._pool = torch.cuda.graph_pool_handle()
+        self._captured: dict[Key, list[tuple[torch.cuda.CUDAGraph, Value]]] = {}
+
+    def replay(self, key: Key) -> Iterator[Value]:
+        for graph, value in self.capture(key):
+            graph.replay()
+            yield value
+
+    def capture(self, key: Key) -> list[tuple[torch.cuda.CUDAGraph, Value]]:
+        """Does not run the work, nor wait for the device."""
+        if key not in self._captured:
+            work, pieces = self._work(key), []
+            while not pieces or not self._is_last(pieces[-1][1]):
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                value = next(work)
+                graph.capture_end()
+                pieces.append((graph, value))
+            self._captured[key] = pieces
+        return self._captured[key]

@@ -1,0 +1,83 @@
+"""Turns the settings into a model, a drafter and the layout of their caches, on a device."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from paceline.engine import hub
+from paceline.engine.cache.storage import CacheStorage
+from paceline.engine.config import EngineConfig
+from paceline.engine.draft import choose
+from paceline.engine.draft.base import Drafter
+from paceline.engine.errors import StartupError
+from paceline.engine.models import check_supported, load_model
+from paceline.engine.models.base import Model
+from paceline.engine.weights.checkpoint import open_checkpoint
+from paceline.engine.weights.quantize import resolve_quantization
+from paceline.engine.weights.scope import Scope
+from paceline.kernels import runtime
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Loaded:
+    folder: Path
+    model: Model
+    drafter: Drafter | None
+    caches: CacheStorage
+
+
+def select_device(config: EngineConfig) -> tuple[torch.device, torch.dtype]:
+    """Also chooses between the Triton kernels and their torch versions, which alone compute in float32."""
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise StartupError("--device cuda was asked for, but torch sees no GPU.")
+    on_gpu = config.device != "cpu" and torch.cuda.is_available()
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    if config.dtype == "float16":
+        logger.info("Computing in bfloat16: these models' activations overflow float16.")
+    exact = config.dtype == "float32" or (config.dtype == "auto" and not on_gpu)
+    runtime.use(runtime.Gpu.of(device) if on_gpu and not exact else None)
+    return device, torch.float32 if exact else torch.bfloat16
+
+
+def load(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Loaded:
+    speculation, dummy = config.speculation, config.load_format == "dummy"
+    raw = hub.read_config(hub.fetch(config.model, config.revision), config.hf_overrides)
+    check_supported(raw)
+    method = None
+    if speculation:
+        choose.check_method(speculation)
+        if speculation.model and speculation.method != "ngram":
+            draft_raw = hub.read_config(hub.fetch(speculation.model, speculation.revision))
+            method = choose.identify(speculation, draft_raw, raw)
+
+    folder = hub.fetch(config.model, config.revision, weights=not dummy)
+    checkpoint = open_checkpoint(folder, raw, device, dummy)
+    caches = CacheStorage(_cache_dtype(config, checkpoint.fp8_cache, dtype), device)
+    quantization = resolve_quantization(config.quantization, checkpoint.stored_format)
+    scope = Scope(checkpoint, caches, dtype, quantization)
+    model = load_model(scope, raw)
+
+    drafter = None
+    if speculation and speculation.model and method:
+        draft_folder = hub.fetch(speculation.model, speculation.revision, weights=not dummy)
+        rounding: Literal["fp8", "nvfp4"] | None = None
+        if runtime.uses_triton() and speculation.quantization != "none":
+            rounding = speculation.quantization
+        scope = replace(
+            scope, checkpoint=open_checkpoint(draft_folder, draft_raw, device, dummy), quantization=rounding
+        )
+        drafter = choose.load_drafter(scope, method, draft_raw, speculation, model, config.max_num_seqs)
+    return Loaded(folder, model, drafter, caches)
+
+
+def _cache_dtype(config: EngineConfig, declared_fp8: bool, dtype: torch.dtype) -> torch.dtype:
+    possible = not runtime.uses_triton() or runtime.gpu().has_fp8
+    if config.kv_cache_dtype == "fp8" and not possible:
+        raise StartupError("An FP8 cache needs an NVIDIA GPU from Ada on. Leave --kv-cache-dtype out.")
+    by_default = config.kv_cache_dtype == "auto" and declared_fp8 and possible and dtype != torch.float32
+    return torch.float8_e4m3fn if config.kv_cache_dtype == "fp8" or by_default else dtype

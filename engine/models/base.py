@@ -1,0 +1,64 @@
+"""What every model family provides, and the parts of a config that they share."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+from torch import Tensor
+
+from paceline.engine.errors import StartupError
+from paceline.engine.layers.stack import Batch, Stack, States
+from paceline.engine.weights.scope import Scope
+from paceline.kernels.batch import Rows
+from paceline.kernels.embedding import embed
+from paceline.kernels.gemm.matrix import Matrix
+from paceline.kernels.gemm.ops import logits
+from paceline.kernels.gemm.packing import Weight
+
+T = TypeVar("T")
+
+
+@dataclass
+class Model:
+    embedding: Tensor
+    stack: Stack
+    head: Weight
+    max_length: int
+    embedding_scale: float = 1.0
+    logit_cap: float = 0.0
+
+    @property
+    def vocab_size(self) -> int:
+        return self.embedding.shape[0]
+
+    @property
+    def hidden_size(self) -> int:
+        return self.embedding.shape[1]
+
+    def forward(self, rows: Rows, taps: Collection[int] = ()) -> States:
+        return self.stack(embed(self.embedding, rows.ids), self.embedding_scale, Batch(rows), taps)
+
+    def logits(self, final: Tensor) -> Tensor:
+        """Before `logit_cap`, which the sampler applies."""
+        return logits(final, self.head)
+
+
+def parse(config: dict[str, Any], kind: type[T]) -> T:
+    """A typed view of a config.json, in which null means the same as absent."""
+    try:
+        return msgspec.convert({key: value for key, value in config.items() if value is not None}, kind)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"This config.json is not supported: {error}.") from error
+
+
+def text_scope(root: Scope, multimodal: bool) -> Scope:
+    nested = root.has("model.language_model.embed_tokens.weight", multimodal)
+    return root / "model.language_model" if nested else root / "model"
+
+
+def load_head(root: Scope, embedding: Tensor, tied: bool) -> Weight:
+    if tied:
+        root.checkpoint.skip(r"lm_head\..*")
+        return root.unquantized().fuse([Matrix("plain", embedding)])
+    return root.unquantized().linear(embedding.shape[1], lm_head=len(embedding))

@@ -1,0 +1,77 @@
+"""Llama, and Qwen3, which adds norms on each head's queries and keys."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from paceline.engine.cache.storage import CacheSpec
+from paceline.engine.layers.attention import Attention
+from paceline.engine.layers.mlp import Mlp
+from paceline.engine.layers.rope import Rope, RopeConfig
+from paceline.engine.layers.stack import Block, Stack
+from paceline.engine.models.base import Model, load_head, parse
+from paceline.engine.weights.scope import Scope
+from paceline.kernels.attention.cache import Heads
+
+
+class LlamaConfig(Struct):
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    max_position_embeddings: int
+    num_key_value_heads: int = 0
+    head_dim: int = 0
+    hidden_act: Literal["silu"] = "silu"
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    layer_types: list[Literal["full_attention", "sliding_attention"]] = []
+    sliding_window: int | None = None
+    rope_theta: float = 10000.0
+    rope_parameters: dict[str, Any] = {}
+    rope_scaling: dict[str, Any] = {}
+
+    @property
+    def heads(self) -> Heads:
+        dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        return Heads(self.num_key_value_heads or self.num_attention_heads, dim, dim)
+
+    @property
+    def rope(self) -> RopeConfig:
+        given = self.rope_parameters | self.rope_scaling
+        older = {"rope_theta": self.rope_theta, "rope_type": given.get("type")}
+        return parse({"original_max_position_embeddings": self.max_position_embeddings} | older | given, RopeConfig)
+
+    @property
+    def max_length(self) -> int:
+        rope = self.rope
+        stretched = int(rope.original_max_position_embeddings * rope.factor) if rope.rope_type == "yarn" else 0
+        return max(self.max_position_embeddings, stretched)
+
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window if self.layer_types and self.layer_types[layer] == "sliding_attention" else None
+
+
+def load_stack(scope: Scope, config: LlamaConfig, norms: str) -> Stack:
+    hidden, eps = config.hidden_size, config.rms_norm_eps
+    rope = Rope(config.rope, config.heads.value_dim, scope.device)
+
+    def load_layer(index: int) -> list[Block]:
+        layer, spec = scope / "layers" / index, CacheSpec(config.heads, config.window(index))
+        attention = Attention(layer / "self_attn", hidden, config.num_attention_heads, spec, rope, eps, norms=norms)
+        mlp = Mlp(layer / "mlp", hidden, config.intermediate_size, config.hidden_act)
+        return [
+            Block(layer.norm("input_layernorm", hidden), attention),
+            Block(layer.norm("post_attention_layernorm", hidden), mlp),
+        ]
+
+    return Stack([load_layer(index) for index in range(config.num_hidden_layers)], scope.norm("norm", hidden), eps)
+
+
+def load(root: Scope, raw: dict[str, Any]) -> Model:
+    config = parse(raw, LlamaConfig)
+    root.checkpoint.skip(r".*\.rotary_emb\.inv_freq")
+    embedding = root.tensor("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
+    stack = load_stack(root / "model", config, norms="qk" if raw["model_type"] == "qwen3" else "")
+    return Model(embedding, stack, load_head(root, embedding, config.tie_word_embeddings), config.max_length)

@@ -1,0 +1,59 @@
+"""Each running request's state on the device. Slot 0 belongs to padding."""
+
+import numpy as np
+import torch
+
+from paceline.engine.request import Run
+from paceline.engine.transfer import upload, upload_into
+from paceline.kernels.batch import History
+from paceline.kernels.sampling.settings import IN_PROMPT, IS_STOP, SamplerState, Settings
+
+
+class Slots:
+    def __init__(self, count: int, longest: int, vocab_size: int, device: torch.device) -> None:
+        self._device = device
+        self._vocab_size = vocab_size
+        self.history = History(
+            torch.empty(count, longest, dtype=torch.int32, device=device),
+            torch.zeros(count, dtype=torch.int32, device=device),
+        )
+        self.history.tokens[0] = 0
+        self.sampler = SamplerState(
+            torch.tensor([Settings()] * count, dtype=torch.float64, device=device),
+            torch.empty(count, vocab_size, dtype=torch.int32, device=device),
+            torch.empty(count, vocab_size, dtype=torch.float32, device=device),
+        )
+
+    def admit(self, run: Run) -> None:
+        request, sampling, slot = run.request, run.request.sampling, run.slot
+        upload_into(self.history.tokens[slot], request.tokens, np.int32)
+        self.history.anchors[slot : slot + 1].fill_(run.first_anchor)
+        penalized = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        settings = Settings(
+            temperature=sampling.temperature,
+            top_k=sampling.top_k if 0 < sampling.top_k < self._vocab_size else 0,
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            seed_low=sampling.seed & 0xFFFFFFFF,
+            seed_high=sampling.seed >> 32 & 0xFFFFFFFF,
+            logprobs=max(-1 if count is None else count for count in (sampling.logprobs, sampling.prompt_logprobs)),
+            shaped=bool(penalized or sampling.logit_bias or (sampling.min_tokens and sampling.stop_ids)),
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            repetition_penalty=sampling.repetition_penalty,
+            first_stop_position=request.prompt_length + sampling.min_tokens,
+        )
+        upload_into(self.sampler.settings[slot], settings, np.float64)
+        if settings.shaped:
+            self._shape(run)
+
+    def _shape(self, run: Run) -> None:
+        request, sampling = run.request, run.request.sampling
+        marks, biases = self.sampler.marks[run.slot].zero_(), self.sampler.biases[run.slot].zero_()
+        tokens = self.history.tokens[run.slot, : len(request.tokens)]
+        marks.index_fill_(0, tokens[: request.prompt_length].long(), IN_PROMPT.value)
+        marks.index_add_(0, tokens[request.prompt_length :], marks.new_ones(request.generated))
+        stops = upload(list(set(sampling.stop_ids)), np.int32, self._device)
+        marks.index_add_(0, stops, torch.full_like(stops, IS_STOP.value))
+        biased = upload(list(sampling.logit_bias), np.int32, self._device)
+        biases.index_add_(0, biased, upload(list(sampling.logit_bias.values()), np.float32, self._device))

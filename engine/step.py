@@ -1,0 +1,110 @@
+"""One step on the device: draft, gather, target, sample, accept, commit. Nothing here waits for the host."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from paceline.engine.config import EngineConfig
+from paceline.engine.draft.base import Rounds
+from paceline.engine.loading import Loaded
+from paceline.engine.scheduler import MAX_CHUNKS
+from paceline.engine.slots import Slots
+from paceline.kernels.batch import Spans, Tree, gather
+from paceline.kernels.draft.lookup import find_matches
+from paceline.kernels.draft.tree import grow
+from paceline.kernels.sampling.accept import accept
+from paceline.kernels.sampling.draw import draw
+from paceline.kernels.sampling.ranking import Ranking, rank
+
+CHOICES = 7
+"""A tree's candidates at each depth. With lookup's they fill a power of two."""
+LOGPROB_ROWS = 128
+
+
+class Shape(NamedTuple):
+    """All that decides which kernels a step launches; the rest is data in `Step.inputs`."""
+
+    rounds: int
+    width: int = 1
+    masked: bool = False
+    chunks: int = 0
+    chunk_rows: int = 0
+    longest_chunk: int = 0
+
+
+class Outcome(NamedTuple):
+    verdicts: Tensor | None = None
+    """[3, rounds, width]: accepted nodes and their tokens, both by depth, then every node's parent."""
+    ranking: Ranking | None = None
+    """By node."""
+    chunk_states: Tensor | None = None
+
+
+class Step:
+    def __init__(self, config: EngineConfig, loaded: Loaded, slots: Slots, max_rounds: int, max_rows: int) -> None:
+        self._speculation = config.speculation
+        self._model, self._drafter, self._caches = loaded.model, loaded.drafter, loaded.caches
+        self.slots = slots
+        self._top_logprobs = min(max(config.max_logprobs, 1), loaded.model.vocab_size)
+        device = loaded.caches.device
+        self._anchors_alone = Tree.chain(max_rounds, 1, 0, device)
+        self.inputs = torch.zeros(4 * MAX_CHUNKS + 2 * max_rounds, dtype=torch.int32, device=device)
+        """The chunks' span table, each round's slot, then whether it may be drafted for."""
+        self.masks = torch.zeros(max_rows, -(-loaded.model.vocab_size // 32), dtype=torch.int32, device=device)
+
+    def __call__(self, shape: Shape) -> Iterator[Sequence[Tensor] | Outcome]:
+        """Yields the outcome. A masked step first yields its drafts, and once more when it needs their masks."""
+        table = self.inputs[: 4 * shape.chunks].view(-1, 4)
+        slots, trusted = self.inputs[4 * MAX_CHUNKS :][: 2 * shape.rounds].view(2, -1)
+        verified = shape.rounds * shape.width
+        chunks = Spans(table, verified, shape.chunk_rows, shape.longest_chunk) if shape.chunks else None
+        history, sampler = self.slots.history, self.slots.sampler
+
+        tree = self._draft(slots, trusted, shape.width) if shape.rounds else None
+        rows = gather(history, slots, tree, chunks)
+        if tree and shape.masked:
+            yield tree.tokens, tree.parents
+        states = self._model.forward(rows, self._drafter.taps if self._drafter else ())
+
+        verdict, outcome = None, Outcome()
+        if tree:
+            logits, cap = self._model.logits(states.final[:verified]), self._model.logit_cap
+            if shape.masked:
+                yield ()
+            draws = draw(logits, cap, sampler, rows, tree, self.masks if shape.masked else None)
+            ranking = rank(logits, cap, self._top_logprobs, sampler, rows.slots[:verified], draws)
+            forced = self._speculation and self._speculation.synthetic_acceptance_length
+            verdict = accept(history, sampler, slots, tree, draws, forced or 0.0)
+        if self._drafter:
+            self._drafter.observe(states, rows, verdict)
+        if tree and verdict:
+            if shape.width > 1 and self._branches:
+                self._caches.compact(rows.spans[0].table, verdict.path)
+            outcome = Outcome(torch.stack([*verdict, tree.parents]), ranking)
+        yield outcome._replace(chunk_states=states.final[verified:]) if chunks else outcome
+
+    def rank_prompt(self, states: Tensor, slot: int, start: int) -> Iterator[Ranking]:
+        """Logprobs of the tokens that follow a chunk's rows, in slices, since logits are wide."""
+        for at in range(0, len(states), LOGPROB_ROWS):
+            logits = self._model.logits(states[at : at + LOGPROB_ROWS])
+            following = self.slots.history.tokens[slot, start + at + 1 :][: len(logits)].clone()
+            slots = torch.full_like(following, slot)
+            yield rank(logits, self._model.logit_cap, self._top_logprobs, self.slots.sampler, slots, following)
+
+    @property
+    def _branches(self) -> bool:
+        return self._drafter is not None and self._speculation is not None and self._speculation.tree_nodes != 0
+
+    def _draft(self, slots: Tensor, trusted: Tensor, width: int) -> Tree:
+        speculation, history = self._speculation, self.slots.history
+        if width == 1 or speculation is None:
+            return self._anchors_alone.first(len(slots))
+        lattice = matches = None
+        if speculation.lookup or not self._drafter:
+            matches = find_matches(history, slots, speculation.prompt_lookup_min, speculation.prompt_lookup_max)
+        if self._drafter:
+            rounds = Rounds(slots, history, self.slots.sampler)
+            lattice = self._drafter.propose(rounds, CHOICES if self._branches else 1)
+        return grow(history, slots, lattice, trusted, matches, width, self._branches)

@@ -1,0 +1,245 @@
+"""Attention over the paged cache, for prompt chunks, verify trees and draft blocks alike."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from paceline.kernels import runtime
+from paceline.kernels.attention import tiles
+from paceline.kernels.attention.cache import PAGE, LayerCache, locate, locate_torch
+from paceline.kernels.batch import Rows, Spans, load_span
+from paceline.kernels.device import await_inputs
+
+NO_WINDOW = 1 << 30
+MAX_SPLITS = 32
+LEAST_KEYS_IN_SPLIT = tl.constexpr(64)
+
+
+class Sight(NamedTuple):
+    """Which keys a query sees, and how it scores them."""
+
+    scale: float
+    window: int = NO_WINDOW
+    """Key j is visible from position i if i - j < window."""
+    whole_round: bool = False
+    """A round's rows all see each other, not just their ancestors."""
+    fixed_window: bool = False
+    """All of a round's rows see the same `window` keys before it."""
+
+
+def attend_torch(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight) -> Tensor:
+    """[rows, query heads * value_dim]."""
+    out = queries.new_empty(*queries.shape[:2], cache.heads.value_dim)
+    for spans in rows.spans:
+        for span, (slot, first, count, base) in enumerate(spans.table.tolist()):
+            if count == 0:
+                continue
+            mine = slice(first, first + count)
+            keys = torch.arange(max(base - sight.window, 0), base + count, device=queries.device)
+            positions = rows.positions[mine, None]
+            visible = keys > (torch.full_like(positions, base - 1) if sight.fixed_window else positions) - sight.window
+            if spans.ancestors is None:
+                visible &= keys <= positions
+            else:
+                on_path = spans.ancestors[span, :, None] >> (keys - base).clamp(min=0) & 1 == 1
+                visible = torch.where(keys < base, visible, on_path | sight.whole_round)
+            out[mine] = _attend_one(queries[mine], cache, slot, keys, visible, sight.scale)
+    return out.flatten(1)
+
+
+def _attend_one(queries: Tensor, cache: LayerCache, slot: int, keys: Tensor, visible: Tensor, scale: float) -> Tensor:
+    heads, group = cache.heads, queries.shape[1] // cache.heads.count
+    places = locate_torch(cache.table, keys.new_tensor(slot), keys, heads.count).T
+    stored = cache.rows.index_select(0, places.flatten()).view(1, heads.count, -1, heads.width).to(queries.dtype)
+    mixed = F.scaled_dot_product_attention(
+        queries.transpose(0, 1).reshape(1, heads.count, -1, heads.query_dim),
+        stored[..., -heads.query_dim :],
+        stored[..., : heads.value_dim],
+        visible.repeat(group, 1),
+        scale=scale * cache.key_scale,
+    )
+    return mixed.reshape(queries.shape[1], -1, heads.value_dim).transpose(0, 1) * cache.value_scale
+
+
+@triton.jit(do_not_specialize=["table_stride", "window", "whole_round", "fixed_window", "splits", "first_row"])
+def _attend(
+    Queries: tl.tensor,
+    Cache: tl.tensor,
+    Table: tl.tensor,
+    SpanTable: tl.tensor,
+    Positions: tl.tensor,
+    Ancestors: tl.tensor,
+    Out: tl.tensor,
+    LogSums: tl.tensor,
+    table_stride: tl.tensor,
+    scale: tl.tensor,
+    value_scale: tl.tensor,
+    window: tl.tensor,
+    whole_round: tl.tensor,
+    fixed_window: tl.tensor,
+    splits: tl.tensor,
+    first_row: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    SHARED: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    SHARES: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = VALUE_DIM + KEY_DIM
+    MINE: tl.constexpr = VALUE_DIM // SHARES
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // SHARES  # the longest tiles start first
+    share = tl.program_id(0) % SHARES
+    head, split = tl.program_id(1) % HEADS, tl.program_id(1) // HEADS
+    slot, first, count, base = load_span(SpanTable, tl.program_id(2))
+
+    pairs = tile * BM + tl.arange(0, BM)
+    live = pairs < count * GROUP
+    token = tl.minimum(pairs // GROUP, count - 1)
+    row = (first + token).to(tl.int64) * (HEADS * GROUP) + head * GROUP + pairs % GROUP
+    if Ancestors is None:
+        position = base + token
+        end = tl.max(position) + 1
+        clear_end = tl.min(position) + 1
+    else:
+        position = tl.where(fixed_window != 0, base - 1, tl.load(Positions + first + token))
+        ancestors = tl.load(Ancestors + first + token) | -whole_round.to(tl.int64)
+        end = base + count
+        clear_end = base
+    horizon = position - window
+    clear_start = tl.max(horizon) + 1
+    start = tl.maximum(tl.min(horizon) + 1, 0) // BN * BN
+    if LogSums is not None:
+        length = tl.maximum(tl.cdiv(tl.cdiv(end - start, BN), splits) * BN, LEAST_KEYS_IN_SPLIT)
+        start += split * length
+        end = tl.minimum(end, start + length)
+    end = tl.where(tile * BM < count * GROUP, end, 0)
+
+    keys = tl.arange(0, BN)
+    key_dims = tl.arange(0, KEY_DIM)[None, :]
+    mine = share * MINE + tl.arange(0, MINE)[None, :]
+    other = (1 - share) * MINE + tl.arange(0, MINE)[None, :]
+    pages = Table + slot * table_stride
+    await_inputs(EARLY)
+
+    query = Queries + row[:, None] * (WIDTH if SHARED else KEY_DIM)
+    q = tl.load(query + (VALUE_DIM if SHARED else 0) + key_dims, live[:, None], 0.0)
+    if SHARED:
+        q_mine = tl.load(query + mine, live[:, None], 0.0)
+        if SHARES == 2:
+            q_other = tl.load(query + other, live[:, None], 0.0)
+    top = tl.full((BM,), -1e30, tl.float32)
+    mass = tl.zeros((BM,), tl.float32)
+    total = tl.zeros((BM, MINE), tl.float32)
+    for at in range(start, end, BN):
+        stored = Cache + (locate(pages, at) + head * PAGE) * WIDTH + keys[:, None] * WIDTH
+        # What lies past the end may be any bits, and 0 * NaN would spread.
+        written = (at + keys < end)[:, None]
+        values = tl.load(stored + mine, written, 0.0).to(q.dtype)
+        scores = tl.dot(q, tl.trans(tl.load(stored + VALUE_DIM + key_dims, written, 0.0).to(q.dtype)))
+        if SHARED:
+            scores = tl.dot(q_mine, tl.trans(values), scores)
+            if SHARES == 2:
+                scores = tl.dot(q_other, tl.trans(tl.load(stored + other, written, 0.0).to(q.dtype)), scores)
+        scores *= scale
+        if (at < clear_start) | (at + BN > clear_end):
+            key = (at + keys)[None, :]
+            visible = key > horizon[:, None]
+            if Ancestors is None:
+                visible &= key <= position[:, None]
+            else:
+                on_path = (ancestors[:, None] >> ((key - base) & 63).to(tl.int64) & 1) != 0
+                visible = tl.where(key < base, visible, on_path & (key < end))
+            scores = tl.where(visible, scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_top[:, None])
+        shrink = tl.exp2(top - new_top)
+        mass = mass * shrink + tl.sum(weights, 1)
+        total = tl.dot(weights.to(q.dtype), values, total * shrink[:, None])
+        top = new_top
+
+    total *= (value_scale / tl.where(mass == 0, 1.0, mass))[:, None]
+    if LogSums is not None:
+        row = (row - first_row * (HEADS * GROUP)) * splits + split
+        tl.store(LogSums + row, tl.where(mass == 0, -float("inf"), top + tl.log2(mass)), live)
+        live &= mass != 0
+    tl.store(Out + row[:, None] * VALUE_DIM + mine, total, live[:, None])
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_splits(
+    Partial: tl.tensor,
+    LogSums: tl.tensor,
+    Out: tl.tensor,
+    splits: tl.tensor,
+    DIM: tl.constexpr,
+    SPLITS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    split, dims = tl.arange(0, SPLITS), tl.arange(0, DIM)
+    await_inputs(EARLY)
+    log_sums = tl.load(LogSums + row * splits + split, split < splits, -float("inf"))
+    partial = tl.load(Partial + (row * splits + split)[:, None] * DIM + dims[None, :], (split < splits)[:, None])
+    weights = tl.exp2(log_sums - tl.max(log_sums))[:, None]
+    total = tl.sum(tl.where(weights == 0, 0.0, weights * partial.to(tl.float32)), 0)
+    tl.store(Out + row * DIM + dims, total / tl.sum(weights))
+
+
+@runtime.defined_by(attend_torch)
+def attend(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight) -> Tensor:
+    out = queries.new_empty(*queries.shape[:2], cache.heads.value_dim)
+    for spans in rows.spans:
+        _attend_spans(queries, cache, rows, sight, spans, out)
+    return out.flatten(1)
+
+
+def _attend_spans(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight, spans: Spans, out: Tensor) -> None:
+    heads, query_heads = cache.heads, queries.shape[1]
+    group = query_heads // heads.count
+    is_round = spans.ancestors is not None
+    chosen = tiles.choose(runtime.gpu(), heads, spans.longest * group if is_round else 1 << 10)
+    shares = 2 if chosen.halves else 1
+    programs = runtime.ceil_div(spans.longest * group, chosen.rows) * shares
+    busy = heads.count * (programs * len(spans.table) if is_round else programs)
+    splits = max(1, min(chosen.programs // busy, MAX_SPLITS, runtime.ceil_div(sight.window, 128) + 1))
+    if not is_round and spans.count > 4 * spans.longest:
+        splits = 1
+
+    target, log_sums = out, None
+    if splits > 1:
+        target = out.new_empty(spans.count * query_heads, splits, heads.value_dim)
+        log_sums = out.new_empty(spans.count * query_heads, splits, dtype=torch.float32)
+    runtime.launch(
+        _attend,
+        (programs, heads.count * splits, len(spans.table)),
+        *(queries, cache.rows, cache.table, spans.table, rows.positions, spans.ancestors, target, log_sums),
+        *(cache.table.stride(0), sight.scale * cache.key_scale * 1.4426950408889634, cache.value_scale),
+        *(sight.window, int(sight.whole_round), int(sight.fixed_window), splits, spans.first),
+        HEADS=heads.count,
+        GROUP=group,
+        VALUE_DIM=heads.value_dim,
+        KEY_DIM=heads.key_dim,
+        SHARED=heads.values_are_keys,
+        BM=chosen.rows,
+        BN=chosen.keys,
+        SHARES=shares,
+        num_warps=chosen.warps,
+        num_stages=chosen.stages,
+    )
+    if splits > 1:
+        runtime.launch(
+            _merge_splits,
+            (len(target),),
+            *(target, log_sums, out[spans.first :], splits),
+            DIM=heads.value_dim,
+            SPLITS=8 if splits <= 8 else MAX_SPLITS,
+            num_warps=2 if splits <= 8 else 4,
+        )

@@ -1,0 +1,60 @@
+"""Products with packed weights.
+
+A result is [parts, rows, outputs]: partial sums, which the next kernel adds as it reads them.
+A gated weight has its gate and value rows in pairs.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from paceline.kernels.gemm import bulk
+from paceline.kernels.gemm.packing import Weight
+from paceline.kernels.gemm.streaming import Activation, stream
+from paceline.kernels.runtime import defined_by
+
+STREAMED_ROWS = {"plain": 32, "fp8": 64, "int8": 256, "nvfp4": 256, "int4": 256}
+"""Up to this many rows, streaming the weights beats cuBLAS and whatever unpacking that needs."""
+
+
+def gate_pairs(pairs: Tensor, activation: Activation) -> Tensor:
+    gates, values = pairs[..., 0::2], pairs[..., 1::2]
+    return (F.gelu(gates, approximate="tanh") if activation == "gelu" else F.silu(gates)) * values
+
+
+def _streams(x: Tensor, weight: Weight) -> bool:
+    needs_unpacking = weight.kind == "fp8" and (weight.group_scales is not None or not weight.fp8_inputs)
+    return len(x) <= STREAMED_ROWS["int8" if needs_unpacking else weight.kind]
+
+
+def matmul_torch(x: Tensor, weight: Weight) -> Tensor:
+    return F.linear(x, weight.words)[None]
+
+
+@defined_by(matmul_torch)
+def matmul(x: Tensor, weight: Weight) -> Tensor:
+    if _streams(x, weight):
+        return stream(x, weight, may_split=True)
+    return bulk.multiply(bulk.prepare(x, weight), weight, x.dtype)[None]
+
+
+def logits_torch(x: Tensor, weight: Weight) -> Tensor:
+    return F.linear(x, weight.words).float()
+
+
+@defined_by(logits_torch)
+def logits(x: Tensor, weight: Weight) -> Tensor:
+    """[rows, outputs] in float32, whole."""
+    return stream(x, weight, dtype=torch.float32)[0]
+
+
+def mlp_torch(x: Tensor, gated: Weight, down: Weight, activation: Activation) -> Tensor:
+    return matmul_torch(gate_pairs(F.linear(x, gated.words), activation), down)
+
+
+@defined_by(mlp_torch)
+def mlp(x: Tensor, gated: Weight, down: Weight, activation: Activation) -> Tensor:
+    if _streams(x, gated):
+        return matmul(stream(x, gated, activation=activation, dtype=x.dtype)[0], down)
+    pairs = bulk.multiply(bulk.prepare(x, gated), gated, x.dtype)
+    return bulk.multiply(bulk.prepare(pairs, down, activation), down, x.dtype)[None]

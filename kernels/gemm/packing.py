@@ -1,0 +1,130 @@
+"""Lays a matrix out for the GEMM.
+
+Weights are stored in int16 words. A step along the inputs covers `width` words of a row, and the codes of word j
+belong to inputs j, j + width, j + 2 * width, ... of that step. So a shift and a mask of a tile of words give a
+*plane*: a tile of consecutive inputs, already where the tensor cores want it.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from paceline.kernels import runtime
+from paceline.kernels.gemm.matrix import E4M3_MAX, Kind, Matrix
+
+PLANES = {"plain": 1, "fp8": 2, "int8": 2, "nvfp4": 4, "int4": 4}
+TILE_ROWS = 64
+NVFP4_DECODED = 2.0**-7
+"""The kernel's fastest decoding yields each NVFP4 weight times this."""
+
+
+class UnsupportedShape(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Weight:
+    kind: Kind
+    outputs: int
+    inputs: int
+    width: int
+    words: Tensor
+    """Plain and FP8 rows are contiguous, as cuBLAS needs. The rest is [row tiles, steps, TILE_ROWS, width]."""
+    row_scales: Tensor | None = None
+    group_scales: Tensor | None = None
+    """[row tiles, steps, TILE_ROWS, groups in a plane * planes]."""
+    zeros: Tensor | None = None
+    """Laid out as `group_scales`; None if every zero is the middle code."""
+    fp8_inputs: bool = False
+    """Whether products of many rows may round their operands to FP8."""
+
+    @property
+    def step(self) -> int:
+        return self.width * PLANES[self.kind]
+
+    @property
+    def groups(self) -> int:
+        """Scales in one row of one plane."""
+        return 0 if self.group_scales is None else self.group_scales.shape[-1] // PLANES[self.kind]
+
+
+def pack(matrix: Matrix, dtype: torch.dtype) -> Weight:
+    outputs, inputs = matrix.codes.shape
+    if matrix.kind == "plain" or not runtime.uses_triton():
+        plain = (matrix.codes if matrix.kind == "plain" else matrix.dequantize()).to(dtype).contiguous()
+        return Weight("plain", outputs, inputs, _width(inputs, 1) if runtime.uses_triton() else 0, plain)
+
+    planes = PLANES[matrix.kind]
+    width = _width(inputs, planes)
+    codes = matrix.codes.view(torch.uint8).view(outputs, -1, planes, width)
+    words = _nvfp4_words(codes) if matrix.kind == "nvfp4" else _words(codes)
+    row_scales, scales, zeros = matrix.row_scales, matrix.group_scales, matrix.zeros
+    if matrix.kind == "nvfp4":
+        assert scales is not None and row_scales is not None
+        scales, row_scales = _raise_nvfp4_scales(scales, row_scales)
+    elif scales is not None:
+        scales = scales.to(dtype)
+    if zeros is not None and not zeros.is_meta and bool((zeros == 2 ** (16 // planes - 1)).all()):
+        zeros = None
+
+    def by_plane(groups: Tensor | None) -> Tensor | None:
+        if groups is None:
+            return None
+        span = min(matrix.group_size & -matrix.group_size, width)
+        groups = groups.repeat_interleave(matrix.group_size // span, dim=1)[:, : inputs // span]
+        return _tile(groups.reshape(outputs, -1, planes, width // span).transpose(2, 3).flatten(2))
+
+    return Weight(
+        matrix.kind,
+        outputs,
+        inputs,
+        width,
+        words.flatten(1) if matrix.kind == "fp8" else _tile(words),
+        None if row_scales is None else row_scales.contiguous(),
+        by_plane(scales),
+        by_plane(None if zeros is None else zeros.to(dtype)),
+        fp8_inputs=runtime.gpu().has_fp8 and (matrix.kind, matrix.activation_bits) in (("fp8", 8), ("nvfp4", 4)),
+    )
+
+
+def _width(inputs: int, planes: int) -> int:
+    for width in (128, 64, 32, 16) if planes == 1 else (64, 32, 16):
+        if inputs % (width * planes) == 0:
+            return width
+    raise UnsupportedShape(f"its {inputs} inputs are not a multiple of {16 * planes}")
+
+
+def _words(codes: Tensor) -> Tensor:
+    if codes.shape[2] == 4:
+        codes = codes[:, :, 0::2] | codes[:, :, 1::2] << 4
+    return _join_bytes(codes[:, :, 0], codes[:, :, 1])
+
+
+def _nvfp4_words(codes: Tensor) -> Tensor:
+    """A code whose sign is bit 15 and whose magnitude is bits 8-6 reads, as bf16, as its value times 2**-126.
+
+    Three planes get there by one shift. The fourth takes the bits that are left: 14, then 11, 10 and 13.
+    """
+    a, b, c, d = codes.unbind(2)
+    low = a << 6 | (b & 7) << 3 | c & 7
+    high = (a & 8) << 4 | (a & 4) >> 2 | (b & 8) << 1 | (c & 8) >> 2 | (d & 8) << 3 | (d & 6) << 1 | (d & 1) << 5
+    return _join_bytes(low, high)
+
+
+def _join_bytes(low: Tensor, high: Tensor) -> Tensor:
+    return torch.stack([low, high], dim=-1).view(torch.int16)[..., 0]
+
+
+def _raise_nvfp4_scales(scales: Tensor, row_scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Moves each row's scales to the top of E4M3's range, exactly, so that a quiet row survives unpacking to FP8."""
+    values = scales.float()
+    factor = torch.exp2(torch.log2(E4M3_MAX / values.amax(1).clamp(min=2**-9)).floor())
+    raised = (values * factor[:, None]).to(scales.dtype).view(torch.uint8)
+    return raised, row_scales / factor / NVFP4_DECODED
+
+
+def _tile(rows: Tensor) -> Tensor:
+    """[outputs, steps, n] to [row tiles, steps, TILE_ROWS, n]."""
+    rows = torch.nn.functional.pad(rows, (0, 0, 0, 0, 0, -len(rows) % TILE_ROWS))
+    return rows.unflatten(0, (-1, TILE_ROWS)).transpose(1, 2).contiguous()

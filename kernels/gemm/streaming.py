@@ -1,0 +1,188 @@
+"""The GEMM that reads packed weights once and decodes them in registers: every format, dense or routed.
+
+Weights are the left operand, so a few rows of input are the narrow side of the tensor cores' product.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from paceline.kernels import runtime
+from paceline.kernels.device import gate, prefetch
+from paceline.kernels.gemm import tiles
+from paceline.kernels.gemm.decode import TILE_ROWS, load_planes
+from paceline.kernels.gemm.packing import PLANES, Weight
+
+Activation = Literal["gelu", "silu"]
+
+
+class Routes(NamedTuple):
+    """Which rows go to which experts. Pair `choice * rows + row` is one of a row's choices."""
+
+    counts: Tensor
+    """[experts] int32."""
+    pairs: Tensor
+    """[experts, rows] int32; the first `counts[e]` are meant."""
+    weights: Tensor
+    """[choices, rows] float32."""
+
+
+@triton.jit(do_not_specialize=["input_rows", "pair_rows"])
+def _streaming_gemm(
+    X: tl.tensor,
+    Words: tl.tensor,
+    RowScales: tl.tensor,
+    Scales: tl.tensor,
+    Zeros: tl.tensor,
+    Out: tl.tensor,
+    InputScales: tl.tensor,
+    Counts: tl.tensor,
+    Pairs: tl.tensor,
+    input_rows: tl.tensor,
+    pair_rows: tl.tensor,
+    KIND: tl.constexpr,
+    STEPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    PLANES: tl.constexpr,
+    PTX: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    PARTS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    STEP: tl.constexpr = WIDTH * PLANES
+    TILES: tl.constexpr = (OUTPUTS + BN - 1) // BN
+    part = tl.program_id(1)
+    first, last = part * STEPS // PARTS, (part + 1) * STEPS // PARTS
+    if Counts is None:
+        blocks = tl.num_programs(0) // TILES  # neighbours share their weights in L2
+        block, tile = tl.program_id(0) % blocks, tl.program_id(0) // blocks
+    else:
+        block, tile = tl.program_id(0) // TILES, tl.program_id(0) % TILES
+    outputs = tile * BN + tl.arange(0, BN)
+    weight_rows = outputs if OUTPUTS % BN == 0 else outputs % OUTPUTS
+
+    if EARLY:
+        if AHEAD > 0:
+            if KIND == "plain" or KIND == "fp8":
+                ahead = weight_rows.to(tl.int64) * (STEPS * WIDTH) + first * WIDTH
+            else:
+                ahead = ((weight_rows // TILE_ROWS).to(tl.int64) * STEPS + first) * (TILE_ROWS * WIDTH)
+                ahead += weight_rows % TILE_ROWS * (AHEAD * WIDTH)
+            prefetch(Words + ahead, AHEAD * WIDTH * 2)
+        tl.extra.cuda.gdc_wait()
+
+    if Counts is None:
+        out_rows = block * BM + tl.arange(0, BM)
+        live = out_rows < input_rows
+        x_rows = out_rows
+        out_rows += part * input_rows
+    else:
+        experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+        counts = tl.load(Counts + experts, experts < EXPERTS, 0)
+        sizes = tl.cdiv(counts, BM)
+        before = tl.cumsum(sizes, 0) <= block
+        expert = tl.sum(before.to(tl.int32))
+        if expert >= EXPERTS:
+            return
+        places = (block - tl.sum(tl.where(before, sizes, 0))) * BM + tl.arange(0, BM)
+        live = places < tl.load(Counts + expert)
+        out_rows = tl.load(Pairs + expert * pair_rows + places, live, 0)
+        x_rows = out_rows % input_rows
+        weight_rows += expert * OUTPUTS
+
+    total = tl.zeros((BN, BM), tl.float32)
+    if InputScales is None:
+        inputs = X + x_rows[None, :].to(tl.int64) * (STEPS * STEP) + tl.arange(0, WIDTH)[:, None]
+        for step in range(first, last):
+            planes = load_planes(
+                Words, Scales, Zeros, weight_rows, step, KIND, STEPS, WIDTH, GROUPS, PLANES, PTX, X.dtype.element_ty
+            )
+            for plane in tl.static_range(PLANES):
+                x = tl.load(inputs + step * STEP + plane * WIDTH, live[None, :], 0.0)
+                total = tl.dot(planes[plane], x, total)
+    else:  # both operands are FP8, in the same order, so nothing is decoded
+        inputs = X + x_rows[None, :].to(tl.int64) * (STEPS * STEP) + tl.arange(0, STEP)[:, None]
+        codes = Words.to(X.dtype) + weight_rows[:, None].to(tl.int64) * (STEPS * STEP) + tl.arange(0, STEP)[None, :]
+        for step in range(first, last):
+            total = tl.dot(tl.load(codes + step * STEP), tl.load(inputs + step * STEP, live[None, :], 0.0), total)
+        total *= tl.load(InputScales + x_rows, live, 0.0)[None, :]
+    if EARLY:
+        tl.extra.cuda.gdc_launch_dependents()
+
+    if RowScales is not None:
+        total *= tl.load(RowScales + weight_rows)[:, None]
+    result = tl.trans(total)
+    COLUMNS: tl.constexpr = OUTPUTS if ACTIVATION is None else OUTPUTS // 2
+    if ACTIVATION is not None:
+        gates, values = tl.split(tl.reshape(result, (BM, BN // 2, 2)))
+        result = gate(gates, values, ACTIVATION)
+        outputs = tile * (BN // 2) + tl.arange(0, BN // 2)
+    places_out = Out + out_rows[:, None].to(tl.int64) * COLUMNS + outputs[None, :]
+    tl.store(places_out, result, live[:, None] & (outputs < COLUMNS)[None, :])
+
+
+def layout(weight: Weight) -> dict[str, Any]:
+    """The constants that `load_planes` needs."""
+    return {
+        "KIND": weight.kind,
+        "STEPS": weight.inputs // weight.step,
+        "WIDTH": weight.width,
+        "GROUPS": weight.groups,
+        "PLANES": PLANES[weight.kind],
+        "PTX": runtime.gpu().at_least(80),
+    }
+
+
+def stream(
+    x: Tensor,
+    weight: Weight,
+    *,
+    activation: Activation | None = None,
+    may_split: bool = False,
+    routes: Routes | None = None,
+    input_scales: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """[parts, rows, outputs]; with `routes`, one row for each pair. With `input_scales`, `x` is FP8."""
+    gpu = runtime.gpu()
+    experts = 1 if routes is None else len(routes.counts)
+    outputs = weight.outputs // experts
+    if routes is None:
+        rows = len(x)
+        row_tile = tiles.row_tile(gpu, rows)
+        blocks = runtime.ceil_div(rows, row_tile)
+    else:
+        rows = routes.weights.numel()
+        row_tile = tiles.row_tile(gpu, min(routes.weights.shape[1], 2 * runtime.ceil_div(rows, experts) + 4))
+        blocks = min(rows, experts + rows // row_tile)
+    steps = weight.inputs // weight.step
+    chosen = tiles.choose(gpu, weight.kind, weight.outputs, steps, weight.width, row_tile, may_split)
+    out = x.new_empty(chosen.parts, rows, outputs // 2 if activation else outputs, dtype=dtype)
+    runtime.launch(
+        _streaming_gemm,
+        (blocks * runtime.ceil_div(outputs, chosen.outputs), chosen.parts),
+        *(x, weight.words, weight.row_scales, weight.group_scales, weight.zeros, out, input_scales),
+        *((None, None) if routes is None else (routes.counts, routes.pairs)),
+        len(x),
+        0 if routes is None else routes.pairs.shape[1],
+        **layout(weight),
+        OUTPUTS=outputs,
+        EXPERTS=experts,
+        ACTIVATION=activation,
+        BM=chosen.rows,
+        BN=chosen.outputs,
+        PARTS=chosen.parts,
+        AHEAD=chosen.prefetch if routes is None else 0,
+        num_warps=chosen.warps,
+        num_stages=chosen.stages,
+    )
+    return out

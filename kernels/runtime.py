@@ -1,0 +1,109 @@
+"""Chooses between an op's Triton kernel and the torch version that defines it, and launches kernels."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, ParamSpec, TypeVar
+
+import torch
+import triton
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """All that kernels may know of the device. Tiles are a function of this and of shapes."""
+
+    backend: Literal["cuda", "hip", "interpreter"]
+    capability: int
+    processors: int
+    shared_bytes: int
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Gpu":
+        card = torch.cuda.get_device_properties(device)
+        shared = triton.runtime.driver.active.utils.get_device_properties(device.index or 0)["max_shared_mem"]
+        backend: Literal["cuda", "hip"] = "hip" if torch.version.hip else "cuda"
+        return cls(backend, card.major * 10 + card.minor, card.multi_processor_count, shared)
+
+    def at_least(self, capability: int) -> bool:
+        return self.backend == "cuda" and self.capability >= capability
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.at_least(89)
+
+
+_gpu: Gpu | None = None
+_compiled: list[Any] | None = None
+
+
+def use(gpu: Gpu | None) -> None:
+    """Runs every op from now on through Triton for `gpu`, or through torch if None."""
+    global _gpu
+    _gpu = gpu
+
+
+def uses_triton() -> bool:
+    return _gpu is not None
+
+
+def gpu() -> Gpu:
+    assert _gpu is not None
+    return _gpu
+
+
+def defined_by(reference: Callable[P, R]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Marks a Triton launcher as the fast form of `reference`, which runs in its place without a GPU."""
+
+    def decorate(launcher: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(launcher)
+        def op(*args: P.args, **kwargs: P.kwargs) -> R:
+            return (reference if _gpu is None else launcher)(*args, **kwargs)
+
+        return op
+
+    return decorate
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Launches `kernel`, whose `EARLY` says that it may start while the kernel before it still runs."""
+    early = gpu().at_least(90)
+    if early:
+        options["launch_pdl"] = True
+    compiled = kernel.run(*args, grid=grid, warmup=_compiled is not None, EARLY=early, **options)
+    if _compiled is not None:
+        _compiled.append(compiled)
+
+
+@contextmanager
+def compiling(load: bool = True) -> Iterator[list[Any]]:
+    """Inside, launches only compile, on all cores. The list holds the distinct kernels afterwards."""
+    global _compiled
+    kernels: list[Any] = []
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        _compiled = launched = []
+        try:
+            with triton.AsyncCompileMode(pool):
+                yield kernels
+        finally:
+            _compiled = None
+        kernels += {kernel.result() if hasattr(kernel, "result") else kernel for kernel in launched}
+        if load:
+            # Loading a kernel builds its launcher with the C compiler, which is as slow as compiling it.
+            device = torch.cuda.current_device()
+            list(pool.map(lambda kernel: (torch.cuda.set_device(device), kernel.run), kernels))  # type: ignore[func-returns-value]
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def power_of_two(value: int) -> int:
+    """The least power of two that is not below `value`."""
+    return 1 << max(value - 1, 0).bit_length()

@@ -128,6 +128,7 @@ def _sections() -> Iterator[tuple[str, list[Flag]]]:
         _setting("max_logprobs", "alternatives that a request may ask for with each token", read=count(0)),
         _setting("max_body_bytes", "the size of a request"),
         _setting("max_body_depth", "the nesting of a request's JSON"),
+        _setting("max_prompt_chars", "characters of text in a request"),
         _setting("max_choices", "n times the number of prompts"),
         _setting("max_stop_strings", "stop strings in a request"),
         _setting("max_stop_chars", "characters in a stop string"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, partial
+from contextlib import suppress
 from pathlib import Path
 from threading import Lock
 from typing import TYPE_CHECKING, NamedTuple
@@ -24,11 +24,10 @@ class ConstraintError(Exception):
 
 
 class Lexicon:
-    """A checkpoint's tokenizer as llguidance sees it. It takes a while to load, so that waits for its first use."""
+    """A checkpoint's tokenizer as llguidance sees it. Loading holds the GIL, for seconds if the vocabulary is large."""
 
-    def __init__(self, folder: Path, end_id: int | None) -> None:
+    def __init__(self, folder: Path) -> None:
         self._path = folder / "tokenizer.json"
-        self._end_id = end_id
         self._tokenizer: LLTokenizer | None = None
         self._lock = Lock()
 
@@ -38,8 +37,21 @@ class Lexicon:
 
         with self._lock:
             if self._tokenizer is None:
-                self._tokenizer = LLTokenizer(str(self._path), eos_token=self._end_id)
+                try:
+                    loaded = LLTokenizer(str(self._path))
+                except ValueError as error:
+                    raise ConstraintError(f"llguidance cannot read this tokenizer: {error}") from error
+                # Its end token is a guess, and must not be one that text needs.
+                special = filter(loaded.is_special_token, range(loaded.vocab_size))
+                if not loaded.is_special_token(loaded.eos_token):
+                    loaded = LLTokenizer(str(self._path), eos_token=next(special, None))
+                self._tokenizer = loaded
             return self._tokenizer
+
+    def warm(self) -> None:
+        """Loads before any stream can be held up. A failure is left for the requests that need a grammar."""
+        with suppress(ConstraintError):
+            _ = self.tokenizer
 
     def compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
@@ -55,13 +67,17 @@ class Lexicon:
 
 class RuleBook:
     def __init__(self, folder: Path, vocab_size: int) -> None:
-        self._lexicon_for = cache(partial(Lexicon, folder))
+        self._lexicon = Lexicon(folder)
         self._vocab_size = vocab_size
         self._threads = ThreadPoolExecutor(COMPILE_THREADS, "grammar")
 
+    def warm(self) -> None:
+        """Call during start-up. Otherwise the first request with a grammar pauses the whole process."""
+        self._lexicon.warm()
+
     def start(self, request: Submit) -> "Future[Constraint]":
         rules, stop_ids = request.rules or Rules(), request.sampling.stop_ids
-        return self._threads.submit(Constraint, rules, stop_ids, self._lexicon_for(rules.end_id), self._vocab_size)
+        return self._threads.submit(Constraint, rules, stop_ids, self._lexicon, self._vocab_size)
 
 
 class _Thought(NamedTuple):
@@ -195,11 +211,12 @@ class Constraint:
                 row[:] = narrowed
 
     def _only(self, *tokens: int) -> Mask:
-        mask = np.zeros_like(self._everything)
+        mask: Mask = np.zeros_like(self._everything)
         for token in tokens:
             if token >> 5 < len(mask):
                 mask[token >> 5] |= np.uint32(1 << (token & 31))
-        return mask & self._everything
+        mask &= self._everything
+        return mask
 
 
 def _allows(row: Mask, token: int) -> bool:

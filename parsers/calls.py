@@ -72,6 +72,15 @@ def _next(scanner: Scanner, *tags: str) -> Reading[str]:
     return (yield from scanner.expect(*tags))
 
 
+def _precedes(scanner: Scanner, marker: str, *tags: str) -> Reading[bool]:
+    """Whether one of `tags` follows the `marker` at the cursor, which stays where it is."""
+    start = scanner.position
+    scanner.take(len(marker))
+    found = yield from _skip(scanner, *tags)
+    scanner.rewind(start)
+    return bool(found)
+
+
 def _named(scanner: Scanner, name: re.Pattern[str], end: str) -> Reading[str]:
     text = yield from scanner.span(name)
     yield from scanner.expect(end)
@@ -125,11 +134,8 @@ def _json_arguments(call: Call, values: ValueReader) -> Reading[None]:
         yield from values.members(call.schema)
     elif opener == '"' and (encoded := (yield from values.whole_string(opener))):
         inner = Scanner(encoded, ended=True)  # JSON inside a string, as the OpenAI API has it
-        try:
-            yield from _next(inner, "{")
-            yield from ValueReader(inner, call.write, ()).members(call.schema)
-        except Ended:
-            raise Malformed from None
+        yield from _next(inner, "{")
+        yield from ValueReader(inner, call.write, ()).members(call.schema)
 
 
 def read_qwen_xml(call: Call) -> Reading[None]:
@@ -211,7 +217,7 @@ def _qwen_markup_follows(call: Call, wrapped: bool, closed: bool) -> Reading[boo
 def read_dsml(call: Call) -> Reading[None]:
     scanner = call.scanner
     yield from scanner.accept(DSML_CALLS_OPEN)
-    yield from _next(scanner, DSML_INVOKE_OPEN, DSML_CALLS_OPEN)  # the reply may end within either
+    yield from _next(scanner, DSML_INVOKE_OPEN)
     call.begin((yield from _named(scanner, _ATTRIBUTE, '">')))
     closers = (DSML_INVOKE_CLOSE, DSML_CALLS_CLOSE)
     tag = yield from _next(scanner, DSML_PARAMETER_OPEN, "{", *closers)
@@ -231,6 +237,9 @@ def _dsml_value(call: Call, schema: Schema, *, is_string: bool) -> Reading[None]
     enders = (DSML_PARAMETER_CLOSE, "\n" + DSML_INVOKE_CLOSE, "\n" + DSML_PARAMETER_OPEN)
     if is_string or not (yield from _container(call, schema, *map(str.strip, enders))):
         text = (Text.marked if is_string else Text.bare)(call.write, schema)
-        yield from call.scanner.until(enders, text.add)
+        while (yield from call.scanner.until(enders, text.add)) == DSML_PARAMETER_CLOSE:
+            if (yield from _precedes(call.scanner, DSML_PARAMETER_CLOSE, DSML, "</｜DSML｜")):
+                break
+            text.add(call.scanner.take(len(DSML_PARAMETER_CLOSE)))
         text.close()
     yield from _skip(call.scanner, DSML_PARAMETER_CLOSE)

@@ -108,9 +108,10 @@ class Parser:
         self.in_reasoning = marker == reasoning.opener
         self._reasoning.meet_markup()
         self._content.meet_markup()
-        label = reasoning.label
-        if self.in_reasoning and label and (yield from self._scanner.sees(label + "\n", label + "<", label + " ")):
-            self._scanner.take(len(label))
+        if self.in_reasoning and reasoning.label:
+            start = self._scanner.position
+            if (yield from self._scanner.accept(reasoning.label)) and (yield from self._scanner.peek()).isalpha():
+                self._scanner.rewind(start)
 
     def _read_calls(self, tool_format: ToolFormat, opener: str) -> Reading[None]:
         """Reads a call, or goes back to its start and marks it as text.
@@ -122,7 +123,7 @@ class Parser:
         quoting = prose.in_code or prose.in_sentence
         doubtful = self.in_reasoning or quoting or (opener != tool_format.openers[0] and not prose.at_line_start)
         closers = (self._reasoning_format.closer,) if self._reasoning_format and self.in_reasoning else ()
-        start = end = scanner.position
+        start = scanner.position
         calls_before = self._calls_started
         self._held = []
         scanner.barriers = self._openers + closers  # so a false start cannot swallow the real call after it
@@ -142,9 +143,9 @@ class Parser:
             yield from scanner.accept(*closers)
             yield from scanner.blanks()
             real = not (yield from scanner.peek()) and not (scanner.cut and prose.in_code)
-        except Malformed as error:
+        except Malformed:
             mention = prose.in_code or (quoting and scanner.position <= start + len(opener))
-            real = isinstance(error, Ended) and scanner.cut and not mention
+            real = scanner.cut and not mention  # only a failure that waited for the end sees `cut` set
         scanner.barriers = ()
         if real:
             self._release()
@@ -153,7 +154,8 @@ class Parser:
         if self._held is None:  # its beginning has gone out, and will never parse
             prose.add(scanner.reread(start))
         else:
-            self._held, self._calls_started, self._quoted_until = None, calls_before, max(end, start + 1)
+            self._held, self._calls_started = None, calls_before
+            self._quoted_until = max(scanner.position, start + 1)
             scanner.rewind(start)
 
     def _read_call(self, tool_format: ToolFormat, doubtful: bool) -> Reading[None]:

@@ -134,7 +134,7 @@ class ValueReader:
         if (yield from scanner.accept(closer)) or (not comma and (yield from scanner.sees(*self._enders))):
             return False
         if not (first or comma):
-            yield from scanner.expect(",", *self._enders)
+            raise Malformed
         return True
 
     def key(self, schema: Schema) -> Reading[str]:
@@ -200,7 +200,7 @@ class ValueReader:
         yield from self._scanner.until((",", "}", "]", "\n", "<", '"'), pieces.append)
         word = "".join(pieces).strip()
         if not word:
-            yield from self._scanner.expect(GEMMA_QUOTE)  # tells a reply cut inside the delimiter from a missing value
+            raise Malformed
         # Where strings have quotes, a bare null is not the word.
         text = Text(self._write, schema, ANY_TYPE) if word == "null" else Text.bare(self._write, schema)
         text.add(word)

@@ -14,6 +14,8 @@ from paceline.server.prompts.lark import Lark
 from paceline.server.prompts.options import Json
 
 _PLAIN_KEY = re.compile(r"[\w.$@-]{1,200}")
+_Parameter = Callable[[str, list[str], list[Json], list[Json]], str]
+"""Writes one parameter's rule from its key, its fixed strings, its schemas of free strings and its other schemas."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,7 @@ def _hermes_body(lark: Lark, name: str, schema: ToolSchema) -> str:
     return lark.text("\n{") + f" {_json_body(lark, name, schema)} " + lark.markup("\n" + calls.CALL_CLOSE)
 
 
-def _tagged(lark: Lark, schema: ToolSchema, parameter: Callable[[str, list[str], list[Json], list[Json]], str]) -> str:
-    """`parameter` gets a key, and its value's fixed strings, schemas of free strings and schemas of other types."""
+def _tagged(lark: Lark, schema: ToolSchema, parameter: _Parameter, *, if_none: str = "") -> str:
     with suppress(NeedsJson):
         rules = []
         for key, node, required in schema.parameters():
@@ -47,7 +48,7 @@ def _tagged(lark: Lark, schema: ToolSchema, parameter: Callable[[str, list[str],
             strings = [variant for variant in variants if variant.get("type") == "string"]
             others = [v for v in variants if v.get("type") != "string" and not isinstance(v.get("const"), str)]
             rules.append(lark.rule(parameter(key, words, strings, others)) + ("" if required else "?"))
-        return " ".join(rules)
+        return " ".join(rules) or if_none
     return schema.json(schema.root) + " " + lark.text("\n")
 
 
@@ -75,7 +76,8 @@ def _dsml_body(lark: Lark, name: str, schema: ToolSchema) -> str:
         return lark.markup(f'{calls.DSML_PARAMETER_OPEN}{key}" string="') + " " + lark.either(*values)
 
     head, tail = f'{calls.DSML_INVOKE_OPEN}{name}">\n', calls.DSML_INVOKE_CLOSE + "\n"
-    return f"{lark.markup(head)} {_tagged(lark, schema, parameter)} {lark.markup(tail)}"
+    parameters = _tagged(lark, schema, parameter, if_none=lark.text("\n"))
+    return f"{lark.markup(head)} {parameters} {lark.markup(tail)}"
 
 
 class _GemmaValues:

@@ -103,6 +103,7 @@ def _from_outputs(kind: str, value: Any) -> Answer:
 class Grammars:
     def __init__(self, lexicon: Lexicon, marker_ids: dict[str, int], limits: Limits) -> None:
         self._lexicon = lexicon
+        lexicon.warm()
         self._marker_ids = marker_ids
         self._limits = limits
         self._threads = ThreadPoolExecutor(COMPILE_THREADS, "grammar")
@@ -121,8 +122,8 @@ class Grammars:
     ) -> str:
         """Compiles the grammar once, so that one which the engine would refuse is a 400."""
         param = answer.param if answer else "tools"
-        lark = Lark(self._special_ids, GROWTH_FACTOR * self._limits.max_schema_bytes)
         try:
+            lark = Lark(self._special_ids, GROWTH_FACTOR * self._limits.max_schema_bytes)
             choices = [_answer(lark, answer)] if answer else []
             if calls:
                 choices += _calls(lark, *calls, free_text=not answer and not calls[1].required)

@@ -57,6 +57,10 @@ class Lark:
         before, *special = self._specials.split(end, maxsplit=1)
         if patterns and not special:
             patterns += (f"~({ANY_TEXT} {self.text(end.rstrip())} {ANY_TEXT})",)
+        if not patterns and not special and end.startswith("\n") and end.endswith("\n"):
+            # Within a line this needs no search for `end`, which would make llguidance walk the whole vocabulary.
+            line = r"/[^\n]*/"
+            return self.terminal(f'{line} ("\\n" ({line} & ~{self.text(end.strip())}))* {self.text(end)}')
         body = self.terminal(" & ".join(patterns) or ANY_TEXT)
         lexeme = self.terminal(f"{body} {self.text(before)}") if before else body
         return f"{lexeme} {self.markup(''.join(special))}" if special else self.rule(lexeme, lazy=True)

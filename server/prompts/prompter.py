@@ -14,12 +14,13 @@ from paceline.engine.grammar import Lexicon
 from paceline.engine.protocol import Rules
 from paceline.parsers import PLAIN_JSON, REASONING_FORMATS, TOOL_FORMATS, Parser
 from paceline.server.errors import RequestError
+from paceline.server.prompts.flatten import flattened
 from paceline.server.prompts.grammars import Grammars, read_answer
 from paceline.server.prompts.messages import hide_markers, read_messages, text_of, with_content_format
 from paceline.server.prompts.options import ChatOptions, Json, Shape
 from paceline.server.prompts.template import Template, find_template
 from paceline.server.prompts.tokenizer import SPLITTER, Markers, PromptTokenizer
-from paceline.server.prompts.tools import Toolbox, flattened, read_tools
+from paceline.server.prompts.tools import Toolbox, read_tools
 from paceline.server.prompts.variables import template_variables
 from paceline.server.settings import ServerSettings
 
@@ -72,7 +73,7 @@ class Prompter:
         }
         self._marker_ids = frozenset(marker_ids.values())
         self._markers = Markers(self._tokenizer, sources + syntax, self._reasoning_markers)
-        self._grammars = Grammars(Lexicon(folder, self._tokenizer.eos_id), marker_ids, settings.limits)
+        self._grammars = Grammars(Lexicon(folder), marker_ids, settings.limits)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A raw prompt, in which markers are special tokens. A model that needs a BOS gets exactly one."""

@@ -50,7 +50,7 @@ def _read_given(given: str) -> str:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    def call(self, context: jinja2.runtime.Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: jinja2.runtime.Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if time.monotonic() > _deadline.get():
             raise TimeoutError("it took too long")
         return super().call(context, function, *args, **kwargs)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, normalizers
+from tokenizers import AddedToken, Tokenizer, normalizers
 
 from paceline.engine.errors import StartupError
 
@@ -64,9 +64,7 @@ class Markers:
         self._odd = re.compile("|".join(map(re.escape, odd)) or "(?!)")
 
         late = [token for token in tokens if token.normalized]  # these would be sought after the splitter is gone
-        for token in late:
-            token.normalized = False
-        backend.add_tokens(late)
+        backend.add_tokens([AddedToken(token.content, special=token.special, normalized=False) for token in late])
         steps = [normalizers.Replace(SPLITTER, ""), *([backend.normalizer] if backend.normalizer else [])]
         backend.normalizer = normalizers.Sequence(steps)
 

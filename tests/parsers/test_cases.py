@@ -29,7 +29,7 @@ def test_case_whole_and_in_chunks(case):
 
 def run_command(stdin, *flags):
     command = [sys.executable, "-m", "paceline", "parse", *flags]
-    done = subprocess.run(command, input=stdin, capture_output=True)
+    done = subprocess.run(command, input=stdin, capture_output=True, check=False)
     return done.returncode, [json.loads(line) for line in done.stdout.splitlines()], done.stderr.decode()
 
 

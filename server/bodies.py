@@ -1,6 +1,8 @@
 """Reads a request's JSON strictly, and says in one line what is wrong with it."""
 
+import asyncio
 from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -20,6 +22,7 @@ Count = Annotated[int, Field(ge=0, lt=1 << 31), WHOLE]
 PositiveCount = Annotated[int, Field(ge=1, lt=1 << 31), WHOLE]
 CountOrMinusOne = Annotated[int, Field(ge=-1, lt=1 << 31), WHOLE]
 MAX_PARAM_CHARS = 120
+LARGE_BODY_BYTES = 1 << 16
 
 
 class Body(BaseModel):
@@ -48,7 +51,9 @@ class StrictJsonRoute(APIRoute):
 
         async def parse_and_handle(request: Request) -> Response:
             strict = _StrictRequest(request.scope, request.receive)
-            strict.parsed = parse_json(await strict.body(), request.app.state.service.settings.limits.max_body_depth)
+            body = await strict.body()
+            parse = partial(parse_json, body, request.app.state.service.settings.limits.max_body_depth)
+            strict.parsed = parse() if len(body) < LARGE_BODY_BYTES else await asyncio.to_thread(parse)
             return await handle(strict)
 
         return parse_and_handle if self.body_field else handle

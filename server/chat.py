@@ -69,9 +69,13 @@ class ChatRun:
 async def prepare_chat(request: ChatRequest, service: Service) -> Chat:
     service.check(request)
     service.check_logprobs(request.top_logprobs, "top_logprobs")
-    service.check_text([request.messages, request.tools, request.chat_template_kwargs], "messages")
-    shared = {name: getattr(request, name) for name in ChatOptions.__struct_fields__}
-    return await asyncio.to_thread(service.model.prompter("messages").chat, request.messages, ChatOptions(**shared))
+    options = ChatOptions(**{name: getattr(request, name) for name in ChatOptions.__struct_fields__})
+
+    def build() -> Chat:
+        service.check_text([request.messages, request.tools, request.chat_template_kwargs], "messages")
+        return service.model.prompter("messages").chat(request.messages, options)
+
+    return await asyncio.to_thread(build)
 
 
 async def start_chat(request: ChatRequest, service: Service) -> ChatRun:

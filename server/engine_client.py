@@ -21,6 +21,7 @@ from paceline.server.settings import ServerSettings
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
+MAX_TURN_SECONDS = 0.02
 
 
 class Receiver(Protocol):
@@ -89,6 +90,7 @@ class EngineClient:
 
     async def route_reports(self, observe: Callable[[Report], None]) -> str:
         """Hands each output to its request until the engine fails, and returns why it did."""
+        turn_began = time.monotonic()
         while isinstance(event := await self._next_event(), Report):
             now = time.monotonic()
             observe(event)
@@ -97,7 +99,10 @@ class EngineClient:
                 if receiver := find(output.id, None):
                     receiver.receive(output, now)
             self._waiting_since = now if self._receivers else None
-            await asyncio.sleep(0)  # with reports backed up, receiving never yields to the requests
+            # Reports that have backed up are routed together, so each stream sends them in one write and catches up.
+            if now - turn_began > MAX_TURN_SECONDS:
+                await asyncio.sleep(0)
+                turn_began = time.monotonic()
         assert isinstance(event, Failed)
         return event.message
 
@@ -110,19 +115,19 @@ class EngineClient:
                 continue
             stalled = time.monotonic() - self._waiting_since
             if stalled > self._limits.stall_timeout:
-                log.error("The engine is stuck. The stacks of its processes follow.")
-                self._process.abort_with_stacks()
+                self._process.print_stack()
                 return f"The engine made no progress for {self._limits.stall_timeout:g} seconds."
             if stalled > self._limits.stall_warning and warned_about != self._waiting_since:
                 warned_about = self._waiting_since
-                log.warning("The engine has made no progress for %.0f seconds.", stalled)
+                log.warning("The engine has made no progress for %.0f seconds. Its stack follows.", stalled)
+                self._process.print_stack()
 
     def close(self) -> None:
         self._context.destroy(linger=0)
 
     async def _next_event(self) -> Event:
         obituary = None
-        while not await self._events.poll(int(POLL_SECONDS * 1000)):
+        while not (self._events.get(zmq.EVENTS) == zmq.POLLIN or await self._events.poll(int(POLL_SECONDS * 1000))):
             if obituary:  # only after one more poll, so that its last words are not missed
                 return Failed(obituary)
             obituary = self._process.obituary()

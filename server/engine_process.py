@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Self
 
 import msgspec
-import psutil
 
 from paceline.engine.config import EngineConfig
 
@@ -24,7 +23,6 @@ class EngineProcess:
         self._child = subprocess.Popen(
             [sys.executable, "-m", ENGINE_MODULE, self.folder, msgspec.json.encode(config).decode()],
             stdin=subprocess.PIPE,
-            env=os.environ | {"PYTHONFAULTHANDLER": "1"},
             start_new_session=True,  # Ctrl-C reaches only the API process, which lets open requests finish
         )
 
@@ -38,14 +36,9 @@ class EngineProcess:
         hint = " The system may have run out of memory." if status == -signal.SIGKILL else ""
         return f"The engine was ended by signal {-status} ({signal.strsignal(-status)}).{hint}"
 
-    def abort_with_stacks(self) -> None:
-        """Ends the engine and its workers. Python's fault handler prints their stacks, even from inside a kernel."""
-        with suppress(psutil.NoSuchProcess, ProcessLookupError):
-            if sys.platform == "linux":
-                engine = psutil.Process(self._child.pid)
-                for process in [engine, *engine.children(recursive=True)]:
-                    process.rlimit(psutil.RLIMIT_CORE, (0, 0))  # a core file would be as large as the model
-            os.killpg(self._child.pid, signal.SIGABRT)
+    def print_stack(self) -> None:
+        """The engine's fault handler answers this signal, even from inside a kernel."""
+        self._child.send_signal(signal.SIGUSR1)
 
     def __enter__(self) -> Self:
         return self

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 Json = dict[str, Any]
 DONE = b"data: [DONE]\n\n"
 COMMENT = b": keep-alive\n\n"
+MAY_STREAM: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}
+"""For the OpenAPI document."""
 INTERNAL_ERROR = "The server failed while handling this request. Its log has the details."
 ANTHROPIC_ERROR_TYPES = {
     401: "authentication_error",

@@ -1,6 +1,7 @@
 """Starts the server. This module imports little, so that the engine is already loading while the rest is imported."""
 
 import logging
+import os
 import signal
 import socket
 
@@ -18,6 +19,7 @@ def serve(settings: ServerSettings) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # during start-up there is nothing to drain
     try:
         with _reserve_port(settings.host, settings.port) as listener, EngineProcess(settings.engine) as process:
+            os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # the engine fetches the same files, and shows its own
             from paceline.server.lifecycle import run
 
             return run(settings, listener, process)

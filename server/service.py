@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+import msgspec
 from fastapi import Depends, Request
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ from paceline.server.sampling import GenerationRequest, ModelRequest
 from paceline.server.settings import ServerSettings
 
 MEDIA_PARTS = ("image_url", "input_audio", "audio_url", "video_url")
+TOKEN_BYTES = 8
 GREEDY_BELOW = 1e-5
 SEED_STRIDE = 0x9E3779B97F4A7C15
 """Between the seeds of a request's choices. With 1, seed 7's second choice would be seed 8's first."""
@@ -96,6 +98,7 @@ class Service:
     ) -> Generation:
         """Submits `n` choices for each fitted prompt. `markers` are special tokens that a parser must still see."""
         self.engine.admit(request.n * len(prompts))
+        self._check_copies(request, prompts, rules)
         vocabulary = self.model.vocabulary
         hidden = vocabulary.special_ids - markers if vocabulary and request.skip_special_tokens else frozenset()
         salt = request.cache_salt if request.cache_prompt else secrets.token_hex()
@@ -114,6 +117,13 @@ class Service:
                 )
                 generation.add(Choice(len(generation.choices), submit, request, vocabulary, hidden))
         return generation
+
+    def _check_copies(self, request: GenerationRequest, prompts: list[list[int]], rules: Rules | None) -> None:
+        """The engine holds a copy of the request for each choice, so `n` could make a small body fill its memory."""
+        if request.n * len(prompts) > 1:
+            shared = len(msgspec.msgpack.encode((request.logit_bias, rules)))
+            size = request.n * sum(TOKEN_BYTES * len(prompt) + shared for prompt in prompts)
+            _at_most(self.settings.limits.max_body_bytes, size, "n times the request's size in bytes", "n")
 
     def _sampling(self, request: GenerationRequest, prompt_tokens: int, logprobs: int | None) -> Sampling:
         defaults, vocab_size = self.model.defaults, self.ready.vocab_size

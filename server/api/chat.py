@@ -9,13 +9,13 @@ from paceline.server.api.openai import OpenAiReply
 from paceline.server.bodies import StrictJsonRoute
 from paceline.server.chat import ChatRequest, ChatRun, start_chat
 from paceline.server.generation import Delta
-from paceline.server.replies import Json, new_id
+from paceline.server.replies import MAY_STREAM, Json, new_id
 from paceline.server.service import Service, Serving
 
 router = APIRouter(route_class=StrictJsonRoute)
 
 
-@router.post("/v1/chat/completions")
+@router.post("/v1/chat/completions", responses=MAY_STREAM)
 async def chat_completions(request: ChatRequest, service: Serving) -> Response:
     return await ChatReply(service, await start_chat(request, service)).respond()
 

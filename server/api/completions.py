@@ -13,7 +13,7 @@ from paceline.server.bodies import Count, Items, StrictJsonRoute
 from paceline.server.detokenizer import Detokenizer
 from paceline.server.generation import Delta, Generation
 from paceline.server.prompts import Shape
-from paceline.server.replies import Json
+from paceline.server.replies import MAY_STREAM, Json
 from paceline.server.sampling import GenerationRequest
 from paceline.server.service import Service, Serving
 
@@ -45,7 +45,7 @@ class CompletionRequest(GenerationRequest):
         return cast(list[Any], self.prompt if several else [self.prompt])
 
 
-@router.post("/v1/completions")
+@router.post("/v1/completions", responses=MAY_STREAM)
 async def completions(request: CompletionRequest, service: Serving) -> Response:
     service.check(request, len(request.prompts))
     service.check_logprobs(request.logprobs, "logprobs")

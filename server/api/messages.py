@@ -10,7 +10,7 @@ from paceline.server.api.messages_request import MessagesRequest
 from paceline.server.bodies import StrictJsonRoute
 from paceline.server.chat import ChatRun, prepare_chat, start_chat
 from paceline.server.errors import RequestError
-from paceline.server.replies import Json, JsonReply, anthropic_error, named_frame, new_id
+from paceline.server.replies import MAY_STREAM, Json, JsonReply, anthropic_error, named_frame, new_id
 from paceline.server.service import Serving
 
 router = APIRouter(route_class=StrictJsonRoute)
@@ -22,15 +22,15 @@ DELTAS = {
 }
 
 
-@router.post("/v1/messages")
+@router.post("/v1/messages", responses=MAY_STREAM)
 async def messages(request: MessagesRequest, service: Serving) -> Response:
-    run = await start_chat(request.to_chat(), service)
+    run = await start_chat(request.to_chat(service.settings.default_chat_template_kwargs), service)
     return await MessageReply(run).respond(service.settings.sse_keep_alive_interval)
 
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(request: MessagesRequest, service: Serving) -> Response:
-    chat = await prepare_chat(request.to_chat(), service)
+    chat = await prepare_chat(request.to_chat(service.settings.default_chat_template_kwargs), service)
     return JsonReply({"input_tokens": len(chat.token_ids)})
 
 

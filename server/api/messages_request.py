@@ -126,7 +126,8 @@ class MessagesRequest(ModelRequest):
     chat_template_kwargs: dict[str, Any] = {}
     cache_salt: str = ""
 
-    def to_chat(self) -> ChatRequest:
+    def to_chat(self, default_template_kwargs: Json) -> ChatRequest:
+        """Thinking is off unless asked for, as at Anthropic, or unless the server has a default of its own."""
         system = Turn(role="system", content=[b for b in self.system if not b.text.startswith(BILLING_HEADER)])
         messages = [message for turn in (system, *self.messages) for message in turn.to_chat()]
         prefilled = bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
@@ -142,7 +143,10 @@ class MessagesRequest(ModelRequest):
             "add_generation_prompt": not prefilled,
             "chat_template_kwargs": self.chat_template_kwargs,
         }
-        if self.thinking and self.thinking.type == "disabled":
+        has_default = any(
+            name in default_template_kwargs for name in ("enable_thinking", "thinking", "reasoning_effort")
+        )
+        if self.thinking.type == "disabled" if self.thinking else not has_default:
             chat["reasoning_effort"] = "none"
         elif self.thinking:
             chat["reasoning_effort"] = self.output_config.effort

@@ -1,5 +1,6 @@
 """What OpenAI's completions and chat completions have in common: the envelope, usage, and the stream's framing."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
@@ -60,7 +61,8 @@ class OpenAiReply(ABC):
         if self._request.stream:
             return EventStream(self._frames(), self._service.settings.sse_keep_alive_interval)
         wholes = await self._generation.collect()
-        return JsonReply(self._reply(wholes) | {"usage": self._usage(sum(len(whole.tokens) for whole in wholes))})
+        reply = await asyncio.to_thread(self._reply, wholes)  # parsing a long reply would pause the streams
+        return JsonReply(reply | {"usage": self._usage(sum(len(whole.tokens) for whole in wholes))})
 
     async def _frames(self) -> AsyncIterator[bytes]:
         options, sent = self._request.stream_options, 0

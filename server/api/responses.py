@@ -12,7 +12,7 @@ from paceline.server.api.responses_request import FREE_TEXT, ResponsesRequest
 from paceline.server.bodies import StrictJsonRoute
 from paceline.server.chat import ChatRun, start_chat
 from paceline.server.errors import ContextOverflow, RequestError
-from paceline.server.replies import EventStream, Json, named_frame, new_id
+from paceline.server.replies import MAY_STREAM, EventStream, Json, named_frame, new_id
 from paceline.server.service import Serving
 
 router = APIRouter(route_class=StrictJsonRoute)
@@ -21,7 +21,7 @@ ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"
 TEXT_EVENTS = {"text": "response.output_text", "reasoning": "response.reasoning_text"}
 
 
-@router.post("/v1/responses")
+@router.post("/v1/responses", responses=MAY_STREAM)
 async def responses(request: ResponsesRequest, service: Serving) -> Response:
     envelope = request.model_dump(include=ECHOED) | {
         "id": f"resp_{new_id()}",

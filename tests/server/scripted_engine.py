@@ -1,6 +1,8 @@
 """An engine without a model: it speaks the protocol, and says what the script in the model's folder tells it to."""
 
+import faulthandler
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -117,6 +119,7 @@ def read_script(model):
 
 def main(folder, config_json):
     config = msgspec.json.decode(config_json, type=EngineConfig)
+    faulthandler.register(signal.SIGUSR1)
     threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
     context = zmq.Context()
     commands, events = context.socket(zmq.PULL), context.socket(zmq.PUSH)

@@ -75,6 +75,16 @@ def test_stop_reasons(server, claude, options, text, stop):
         assert summary(message) == ([{"type": "text", "text": text}], *stop)
 
 
+@pytest.mark.parametrize(
+    ("options", "thinks"), [({}, False), ({"thinking": {"type": "enabled", "budget_tokens": 9}}, True)]
+)
+def test_thinking_is_off_unless_asked_for(server, claude, options, thinks):
+    claude.create(**REQUEST | options)
+    assert server.model.last_prompt().endswith("assistant\n") == thinks
+    rules = server.model.submits()[0].rules
+    assert (rules and rules.thinking_budget) == (9 if thinks else None)
+
+
 def test_a_final_assistant_turn_is_continued(server, claude):
     claude.create(**REQUEST | {"messages": [*REQUEST["messages"], {"role": "assistant", "content": "It is"}]})
     assert server.model.last_prompt().endswith("It is")

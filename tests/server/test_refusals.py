@@ -5,6 +5,7 @@ import pytest
 
 from tests.server.scripted import VOCAB_SIZE, scripted_server
 
+ORIGIN = "http://localhost:3000"
 USER = [{"role": "user", "content": "Hi"}]
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 
@@ -72,6 +73,7 @@ def test_a_file_saved_with_a_bom_and_sent_by_plain_curl_is_read(server):
         ({"max_tokens": True}, "max_tokens"),
         ({"min_tokens": 17}, "at most 16"),
         ({"n": 2049, "prompt": ["a", "b"]}, "at most 4096"),
+        ({"n": 4096, "prompt": [1] * 4000, "logit_bias": dict.fromkeys(range(999), 1)}, "n times the request's size"),
         ({"logprobs": 21}, "at most 20"),
         ({"prompt_logprobs": 21}, "at most 20"),
         ({"stop": ["a"] * 257}, "at most 256"),
@@ -122,7 +124,7 @@ def test_unknown_models_and_routes(server):
 @pytest.fixture(scope="module")
 def guarded():
     flags = ["--api-key", "first-secret", "second-secret", "--max-body-bytes", 1000, "--skip-tokenizer-init"]
-    with scripted_server(*flags) as server:
+    with scripted_server(*flags, "--allowed-origins", ORIGIN) as server:
         yield server
 
 
@@ -151,6 +153,12 @@ def test_every_route_but_health_and_metrics_needs_the_key(guarded):
 def test_keys(guarded, headers, status):
     assert guarded.http.get("/v1/models", headers=headers).status_code == status
     assert "secret" not in guarded.log()
+
+
+@pytest.mark.parametrize(("origin", "allowed"), [(ORIGIN, ORIGIN), ("http://localhost:4000", None)])
+def test_a_browsers_preflight_needs_no_key(guarded, origin, allowed):
+    reply = guarded.http.options("/v1/completions", headers={"origin": origin, "access-control-request-method": "POST"})
+    assert reply.headers.get("access-control-allow-origin") == allowed
 
 
 @pytest.mark.parametrize("content", [b" " * 1001, [b" " * 600] * 2], ids=["declared", "chunked"])

@@ -120,7 +120,7 @@ class Parser:
         the calls right after it, and they count only if the reply ends with them.
         """
         scanner, prose = self._scanner, self._prose
-        quoting = prose.in_code or prose.in_sentence
+        quoting = prose.in_code or prose.in_passing
         doubtful = self.in_reasoning or quoting or (opener != tool_format.openers[0] and not prose.at_line_start)
         closers = (self._reasoning_format.closer,) if self._reasoning_format and self.in_reasoning else ()
         start = scanner.position

@@ -55,8 +55,11 @@ class Prose:
         return bool(self._code)
 
     @property
-    def in_sentence(self) -> bool:
-        return not self._line_is_blank and self._tail[-1] in " \"'(“‘" and self._tail not in (". ", "! ")
+    def in_passing(self) -> bool:
+        """Whether the text stops in mid-sentence or after an indent, where no template puts a call."""
+        if self._line_is_blank:
+            return self._tail == "  "
+        return self._tail[-1] in " \"'(“‘" and self._tail not in (". ", "! ")
 
     def _follow(self, text: str) -> None:
         self._tail = (self._tail + text[-2:])[-2:]

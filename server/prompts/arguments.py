@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
-from llguidance import regex_to_lark
+from llguidance import LLMatcher, regex_to_lark
 
+from paceline.engine.grammar import ConstraintError
 from paceline.parsers.schemas import MAX_INDIRECTIONS, resolve
 from paceline.server.prompts.lark import Lark
 from paceline.server.prompts.options import Json
@@ -39,8 +41,22 @@ class ToolSchema:
         declared = self.root.get("properties")
         if isinstance(declared, dict) and not _COMBINERS & self.root.keys() and _all_within(self.root, declared):
             self.root.setdefault("additionalProperties", False)
+        problem = self._problem()
+        if problem and not self._strict:  # patterns often use lookahead, which llguidance lacks
+            self.root = _rewritten(self.root, "pattern", lambda _: None)
+            problem = self._problem()
+        if problem:
+            raise ConstraintError(f"in the schema of `{function.name}`, {problem}")
 
-    def standalone(self, node: Any) -> Json:
+    def _problem(self) -> str:
+        """The other methods rely on there being none."""
+        if self.root["type"] != "object":
+            return "its type is not `object`"
+        whole = LLMatcher.grammar_from_json_schema(self._standalone(self.root))
+        failed, problems = LLMatcher.validate_grammar_with_warnings(whole)
+        return problems[0].splitlines()[0] if failed else ""
+
+    def _standalone(self, node: Any) -> Json:
         """`node` as a schema of its own, spaced as the templates write JSON."""
         schema = dict(node) if isinstance(node, dict) else {"allOf": [node]}
         if node is not self.root and '"$ref"' in json.dumps(schema):
@@ -49,7 +65,7 @@ class ToolSchema:
         return schema | {"x-guidance": spacing | {"lenient": not self._strict, "coerce_one_of": not self._strict}}
 
     def json(self, node: Any) -> str:
-        return self._lark.json(self.standalone(node))
+        return self._lark.json(self._standalone(node))
 
     def variants(self, node: Any) -> list[Json]:
         """`node` as a union of schemas that each have one `type`, or a `const`."""
@@ -132,12 +148,17 @@ def _all_within(node: Json, properties: Json) -> bool:
     return isinstance(required, list) and all(isinstance(key, str) and key in properties for key in required)
 
 
-def _rebased(node: Any) -> Any:
+def _rebased(node: Json) -> Any:
+    return _rewritten(node, "$ref", lambda path: "#/$defs/root" + path[1:] if path.startswith("#") else path)
+
+
+def _rewritten(node: Any, keyword: str, change: Callable[[str], str | None]) -> Any:
+    """A copy in which the text of every `keyword` is changed, or removed if `change` gives None."""
     if isinstance(node, list):
-        return [_rebased(child) for child in node]
+        return [_rewritten(child, keyword, change) for child in node]
     if not isinstance(node, dict):
         return node
-    moved = {key: _rebased(child) for key, child in node.items()}
-    if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
-        moved["$ref"] = "#/$defs/root" + reference[1:]
-    return moved
+    copy = {key: _rewritten(child, keyword, change) for key, child in node.items()}
+    if isinstance(copy.get(keyword), str) and (changed := change(copy.pop(keyword))) is not None:
+        copy[keyword] = changed
+    return copy

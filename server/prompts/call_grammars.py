@@ -37,16 +37,20 @@ def _hermes_body(lark: Lark, name: str, schema: ToolSchema) -> str:
     return lark.text("\n{") + f" {_json_body(lark, name, schema)} " + lark.markup("\n" + calls.CALL_CLOSE)
 
 
+def _words_and_rest(variants: list[Json]) -> tuple[list[str], list[Json]]:
+    words = [variant["const"] for variant in variants if isinstance(variant.get("const"), str)]
+    return words, [variant for variant in variants if not isinstance(variant.get("const"), str)]
+
+
 def _tagged(lark: Lark, schema: ToolSchema, parameter: _Parameter, *, if_none: str = "") -> str:
     with suppress(NeedsJson):
         rules = []
         for key, node, required in schema.parameters():
             if not _PLAIN_KEY.fullmatch(key):
                 raise NeedsJson
-            variants = schema.variants(node)
-            words = [variant["const"] for variant in variants if isinstance(variant.get("const"), str)]
+            words, variants = _words_and_rest(schema.variants(node))
             strings = [variant for variant in variants if variant.get("type") == "string"]
-            others = [v for v in variants if v.get("type") != "string" and not isinstance(v.get("const"), str)]
+            others = [variant for variant in variants if variant.get("type") != "string"]
             rules.append(lark.rule(parameter(key, words, strings, others)) + ("" if required else "?"))
         return " ".join(rules) or if_none
     return schema.json(schema.root) + " " + lark.text("\n")
@@ -56,7 +60,7 @@ def _qwen_body(lark: Lark, name: str, schema: ToolSchema) -> str:
     end = f"\n{calls.PARAMETER_CLOSE}\n"
 
     def parameter(key: str, words: list[str], strings: list[Json], others: list[Json]) -> str:
-        values = [lark.text(word + end) for word in words]
+        values = [lark.one_of([word + end for word in words])] if words else []
         values += [lark.until(end, *schema.string_patterns(node)) for node in strings]
         values += [f"{schema.json({'anyOf': others})} {lark.text(end)}"] if others else []
         return lark.text(f"{calls.PARAMETER_OPEN}{key}>\n") + " " + lark.either(*values)
@@ -69,7 +73,7 @@ def _dsml_body(lark: Lark, name: str, schema: ToolSchema) -> str:
     end = calls.DSML_PARAMETER_CLOSE + "\n"
 
     def parameter(key: str, words: list[str], strings: list[Json], others: list[Json]) -> str:
-        values = [f"{lark.text(word)} {lark.markup(end)}" for word in words]
+        values = [f"{lark.one_of(words)} {lark.markup(end)}"] if words else []
         values += [lark.until(end, *schema.string_patterns(node)) for node in strings]
         values = ['"true\\">" ' + lark.either(*values)] if values else []
         values += ['"false\\">" ' + f"{schema.json({'anyOf': others})} {lark.markup(end)}"] if others else []
@@ -91,7 +95,8 @@ class _GemmaValues:
         if id(node) not in self._rules:
             name = self._rules[id(node)] = self._lark.reserve()
             try:
-                body = " | ".join(self._variant(variant) for variant in self._schema.variants(node))
+                words, variants = _words_and_rest(self._schema.variants(node))
+                body = " | ".join([*([self._quoted(words)] if words else []), *map(self._variant, variants)])
             except NeedsJson:
                 body = self._schema.json(node)
             self._lark.rule(body, name)
@@ -99,8 +104,6 @@ class _GemmaValues:
 
     def _variant(self, node: Json) -> str:
         kind = node.get("type")
-        if isinstance(node.get("const"), str):
-            return self._word(node["const"])
         if kind == "string":
             return f"{self._quote} {self._lark.until(GEMMA_QUOTE, *self._schema.string_patterns(node))}"
         with suppress(NeedsJson):
@@ -110,8 +113,8 @@ class _GemmaValues:
                 return self._array(*self._schema.item(node))
         return self._schema.json(node)
 
-    def _word(self, word: str) -> str:
-        return f"{self._quote} {self._lark.text(word)} {self._quote}"
+    def _quoted(self, words: list[str]) -> str:
+        return f"{self._quote} {self._lark.one_of(words)} {self._quote}"
 
     def _array(self, item: Any, least: int, most: int | None) -> str:
         if most == 0:
@@ -125,7 +128,7 @@ class _GemmaValues:
         lark = self._lark
         first = later = '"}"'  # the rest of the object, before any member has been written and after one has
         for key, node, required in sorted(members, key=lambda member: member[0].lower(), reverse=True):
-            label = lark.text(key + ":") if _PLAIN_KEY.fullmatch(key) else f'{self._word(key)} ":"'
+            label = lark.text(key + ":") if _PLAIN_KEY.fullmatch(key) else f'{self._quoted([key])} ":"'
             rest = lark.rule(f"{label} {self.value(node)} {later}")
             first = rest if required else lark.either(rest, first)
             later = lark.rule(f'"," {rest}' if required else f'"," {rest} | {later}')

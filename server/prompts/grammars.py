@@ -1,11 +1,11 @@
 """One grammar for a whole reply: reasoning, then a structured answer or tool calls."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, Literal
 
-from llguidance import LLMatcher, regex_to_lark
+import msgspec
+from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 from msgspec import Struct
 
@@ -92,8 +92,8 @@ def _from_outputs(kind: str, value: Any) -> Answer:
         kind, value = "json", {"type": "object"}
     elif kind in ("json", "structural_tag") and isinstance(value, str):
         try:
-            value = checked(json.loads(value), Json, "structured_outputs")
-        except (ValueError, RecursionError):
+            value = checked(msgspec.json.decode(value), Json, "structured_outputs")
+        except (msgspec.DecodeError, RecursionError):
             raise RequestError(f"structured_outputs.{kind} is not valid JSON.", "structured_outputs") from None
     elif not value and kind != "json":
         raise RequestError(f"structured_outputs.{kind} must not be empty.", "structured_outputs")
@@ -155,7 +155,7 @@ def _answer(lark: Lark, answer: Answer) -> str:
         case "regex":
             return lark.rule(f"/{regex_to_lark(answer.value, '')}/")
         case "choice":
-            return lark.terminal(" | ".join(map(lark.text, answer.value)))
+            return lark.one_of(answer.value)
         case "grammar":
             try:
                 return lark.include(any_to_lark(answer.value))
@@ -183,16 +183,7 @@ def _structural_tag(lark: Lark, tag: _StructuralTag, param: str) -> str:
 
 def _calls(lark: Lark, tool_format: ToolFormat, toolbox: Toolbox, *, free_text: bool) -> list[str]:
     syntax = SYNTAXES[tool_format.name]
-    bodies = []
-    for function in toolbox.callable:
-        schema = ToolSchema(function, lark)
-        # What follows takes the schema apart, and relies on its being valid.
-        whole = LLMatcher.grammar_from_json_schema(schema.standalone(schema.root))
-        failed, problems = LLMatcher.validate_grammar_with_warnings(whole)
-        if failed or schema.root["type"] != "object":
-            problem = problems[0].splitlines()[0] if failed else "its type is not `object`"
-            raise _refusal("tools", f"in the schema of `{function.name}`, {problem}")
-        bodies.append(syntax.body(lark, function.name, schema))
+    bodies = [syntax.body(lark, function.name, ToolSchema(function, lark)) for function in toolbox.callable]
     body = lark.either(*bodies)
     more = "" if toolbox.single else f"({lark.markup(syntax.separator)} {body})*"
     run = f"{body} {more} {lark.markup(syntax.closer)}"

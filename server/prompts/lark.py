@@ -7,6 +7,8 @@ from typing import Any
 from paceline.server.prompts.options import Json
 
 ANY_TEXT = "/(?s:.*)/"
+_OPTIONS = '%llguidance {"no_forcing": true}'
+"""Forcing would spell fixed text such as `<td>` with its added token, which the same grammar then refuses."""
 
 
 class GrammarTooLarge(Exception):
@@ -48,6 +50,10 @@ class Lark:
     def text(text: str) -> str:
         return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
+    def one_of(self, texts: list[str]) -> str:
+        """One lexeme, since llguidance limits how many may compete."""
+        return self.terminal(" | ".join(map(self.text, texts)))
+
     def markup(self, text: str) -> str:
         pieces = filter(None, self._specials.split(text))
         return " ".join(f"<[{self._special_ids[p]}]>" if p in self._special_ids else self.text(p) for p in pieces)
@@ -74,5 +80,5 @@ class Lark:
         return self.rule(f"@{name}")
 
     def finish(self, start: str) -> str:
-        main = {"name": "main", "lark_grammar": "\n".join([f"start: {start}", *self._lines])}
+        main = {"name": "main", "lark_grammar": "\n".join([_OPTIONS, f"start: {start}", *self._lines])}
         return json.dumps({"grammars": [main, *self._subgrammars]})

@@ -69,6 +69,7 @@ def parse(name, text, **options):
         "Write this:\n```xml\n{}\n```\nand it runs.",
         "````\n```\n{}\n````",
         "~~~\n{}\n~~~",
+        "Like so:\n\n    {}\n\nand it runs.",
         "The syntax is `{}`.",
         "You would send {} to list the files.",
         'It printed "{}".',

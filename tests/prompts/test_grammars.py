@@ -248,3 +248,22 @@ def test_any_schema_gives_a_grammar_or_a_refusal(toy, schema, strict, at_root):
         assert toy.prompter.chat(QUESTION, ChatOptions(tools=tools, tool_choice="required")).rules.grammar
     except RequestError as error:
         assert error.param == "tools"
+
+
+@pytest.mark.parametrize("toy", ["gemma", "xml", "deepseek"], indirect=True)
+def test_large_toolboxes_and_enums(toy):
+    words = record({"w": {"enum": [f"word{index}" for index in range(5000)]}}, required=["w"])
+    for tools in ([tool("f", words)], [tool(f"f{index}", SCHEMAS[0]) for index in range(1024)]):
+        assert Walk(toy, thinking(False, tools=tools, tool_choice="required")).wander(0).tool_calls
+
+
+def test_only_a_strict_tool_is_refused_for_a_pattern_that_cannot_be_enforced(toys):
+    schema = record({"a": {"type": "string", "pattern": "^(?!x).$", "maxLength": 1}}, required=["a"])
+    assert Walk(toys("xml"), thinking(False, tools=[tool("f", schema)], tool_choice="required")).wander(0).tool_calls
+    with pytest.raises(RequestError, match="schema of `f`"):
+        Walk(toys("xml"), thinking(False, tools=[tool("f", schema, strict=True)]))
+
+
+@pytest.mark.parametrize(("toy", "text"), [("gemma", "a<td>b"), ("hermes", "a<tool_call>b")], indirect=["toy"])
+def test_answer_may_spell_an_added_token(toy, text):
+    assert Walk(toy, thinking(False, shape=Shape(structured_outputs={"choice": [text]}))).wander(0).content == text

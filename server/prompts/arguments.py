@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 from llguidance import LLMatcher, regex_to_lark
 
 from paceline.engine.grammar import ConstraintError
@@ -29,6 +30,22 @@ MAX_VARIANTS = 256
 
 class NeedsJson(Exception):
     """Only llguidance's JSON compiler can enforce this part of a schema. The parsers read JSON in every syntax."""
+
+
+class _WellTyped(msgspec.Struct, rename="camel"):
+    """The keywords read here. llguidance lets a wrong type pass where it has no use for the keyword."""
+
+    type: str | list[str] = ""
+    enum: list[Any] = []
+    any_of: list[Any] = []
+    one_of: list[Any] = []
+    all_of: list[Any] = []
+    properties: Json = {}
+    pattern: str = ""
+    min_length: int = 0
+    max_length: int = 0
+    min_items: int = 0
+    max_items: int = 0
 
 
 class ToolSchema:
@@ -75,7 +92,11 @@ class ToolSchema:
 
     def _gather(self, node: Any, found: list[Json], depth: int) -> None:
         node = {} if node is True else node
-        if not isinstance(node, dict) or depth > MAX_INDIRECTIONS:
+        try:
+            msgspec.convert(node, _WellTyped)
+        except msgspec.ValidationError:
+            raise NeedsJson from None
+        if depth > MAX_INDIRECTIONS:
             raise NeedsJson
         constraints = _CONSTRAINTS & node.keys()
         if constraints & _COMBINERS:
@@ -102,8 +123,8 @@ class ToolSchema:
         self._require_only(node, {"format"})
         patterns = []
         if "minLength" in node or "maxLength" in node:
-            most = int(node["maxLength"]) if "maxLength" in node else ""
-            patterns.append(f"/(?s:.){{{int(node.get('minLength', 0))},{most}}}/")
+            most = node.get("maxLength", "")
+            patterns.append(f"/(?s:.){{{node.get('minLength', 0)},{most}}}/")
         if pattern := node.get("pattern"):
             inner = pattern.removeprefix("^")
             inner = inner if inner.endswith("\\$") else inner.removesuffix("$")
@@ -140,7 +161,7 @@ class ToolSchema:
         self._require_only(node, _KEYWORDS["array"] - {"items", "minItems", "maxItems"})
         if not isinstance(node.get("items"), dict) or "prefixItems" in node:
             raise NeedsJson
-        return node["items"], int(node.get("minItems", 0)), int(node["maxItems"]) if "maxItems" in node else None
+        return node["items"], node.get("minItems", 0), node.get("maxItems")
 
 
 def _all_within(node: Json, properties: Json) -> bool:

@@ -7,7 +7,7 @@ from functools import cache
 import jsonschema
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from paceline.engine.grammar import RuleBook
@@ -241,6 +241,7 @@ JUNK = st.recursive(
 
 @pytest.mark.parametrize("toy", ["gemma", "xml"], indirect=True)
 @settings(max_examples=300)
+@example(schema={"maxItems": None, "items": {}, "pattern": True}, strict=False, at_root=False)
 @given(schema=JUNK, strict=st.booleans(), at_root=st.booleans())
 def test_any_schema_gives_a_grammar_or_a_refusal(toy, schema, strict, at_root):
     tools = [tool("f", schema if at_root else {"properties": {"a": schema}}, strict=strict)]

@@ -26,7 +26,8 @@ class Graphs(Generic[Key, Value]):
     def capture(self, key: Key) -> list[tuple[torch.cuda.CUDAGraph, Value]]:
         """Does not run the work, nor wait for the device."""
         if key not in self._captured:
-            work, pieces = self._work(key), []
+            work = self._work(key)
+            pieces: list[tuple[torch.cuda.CUDAGraph, Value]] = []
             while not pieces or not self._is_last(pieces[-1][1]):
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")

@@ -15,6 +15,8 @@ def fetch(model: str, revision: str | None = None, *, weights: bool = False) -> 
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder
+    if folder.is_absolute() or model.startswith("."):
+        raise StartupError(f"There is no folder {model}.")
     from huggingface_hub import snapshot_download  # slow to import, and a local folder does not need it
 
     patterns = METADATA + WEIGHTS if weights else METADATA

@@ -104,11 +104,12 @@ class Engine:
             path = [node for node in paths[index] if node >= 0]
             if index < plan.started:
                 self._budget.record_path(run.request, plan.width, path)
-            self._count_drafts(plan.width - parents[index].count(-1), len(path) - 1)
             logprobs = None
             if (count := run.request.sampling.logprobs) is not None:
                 logprobs = _logprobs(ranking, [index * plan.width + node for node in path], count)
+            before = run.request.generated
             self._emit(run, emitted[index][: len(path)], logprobs)
+            self._count_drafts(plan.width - parents[index].count(-1), run.request.generated - before - 1)
 
     def _emit(self, run: Run, drawn: list[int], logprobs: list[Logprob] | None) -> None:
         request, start = run.request, None

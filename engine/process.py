@@ -48,6 +48,7 @@ def main(folder: str, settings: str) -> int:
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.SIG_IGN)
     faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)  # the watchdog asks for stacks
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("paceline").setLevel(logging.INFO)

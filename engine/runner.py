@@ -81,7 +81,10 @@ class Runner:
         updates = []
         for run in runs:
             if entries := run.pages.new_entries:
-                updates += [((group * slots + run.slot) * pages + place, row) for group, place, row in entries]
+                for group, place, row, partial in entries:
+                    updates.append(((group * slots + run.slot) * pages + place, row))
+                    if partial:
+                        self._caches.zero_page(group, row)
                 entries.clear()
         if updates:
             places, rows = upload(updates, np.int32, self._device).unbind(1)

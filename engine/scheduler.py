@@ -114,7 +114,7 @@ class Scheduler:
         return run.pages.reserve(run.anchor_bound + max(width, self._draft_rows))
 
     def _plan_chunks(self, plan: Plan, admit: bool) -> None:
-        tokens = self._config.max_num_batched_tokens
+        tokens = max(self._config.max_num_batched_tokens, PAGE_TOKENS)
         tokens = min(tokens, SHARED_STEP_TOKENS) if plan.rounds else tokens
         prefilling = [run for run in self._running.values() if not run.prefilled]
         while tokens > 0 and len(plan.chunks) < MAX_CHUNKS:
@@ -130,15 +130,16 @@ class Scheduler:
 
     def _plan_chunk(self, plan: Plan, run: Run, tokens: int) -> int:
         start = run.filled
+        run.pages.publish(start)
         run.pages.trim(start)
-        count = min(tokens, run.first_anchor - start)
-        while count and not run.pages.reserve(start + count):
-            count = count // 2 if count > PAGE_TOKENS else 0
-        if count:
-            run.filled += count
-            run.pages.publish(run.filled)
-            plan.chunks.append(Chunk(run, start, run.filled))
-        return count
+        end = run.pages.chunk_end(start, min(start + tokens, run.first_anchor))
+        while end > start and not run.pages.reserve(end, chunk=True):
+            end = run.pages.chunk_end(start, (start + end) // 2) if end - start > PAGE_TOKENS else start
+        if end > start:
+            run.filled = end
+            run.pages.publish(end, launched=False)
+            plan.chunks.append(Chunk(run, start, end))
+        return end - start
 
     def _admit(self, plan: Plan) -> Run | None:
         while self._waiting and self._waiting[0].id not in self._queued:
@@ -148,7 +149,7 @@ class Scheduler:
         request = self._waiting[0]
         anchor = len(request.tokens) - 1
         pages = SequencePages(self.pool, request.keys if self._config.enable_prefix_caching else None)
-        cached = pages.resume(0 if request.wants_prompt_logprobs else anchor)
+        cached = pages.resume(anchor, reuse=not request.wants_prompt_logprobs)
         if not pages.fits(anchor + LEAST_STEP, LEAST_STEP):
             pages.release()
             return None

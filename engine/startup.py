@@ -107,7 +107,7 @@ def _widths(config: EngineConfig, loaded: Loaded) -> list[int]:
     if speculation is None or not (loaded.drafter or speculation.lookup or speculation.method == "ngram"):
         return [1]
     # A round is never wider than a window, so that every node's ancestors are inside it.
-    widest = min(MAX_NODES, *(group.window or MAX_NODES for group in loaded.caches.groups))
+    widest = min(MAX_NODES, *(group.window or MAX_NODES for group in loaded.caches.groups if not group.snapshots))
     depth = loaded.drafter.depth if loaded.drafter else speculation.num_speculative_tokens
     if speculation.tree_nodes:
         return [min(speculation.tree_nodes, widest)]

@@ -77,6 +77,8 @@ class Step:
             ranking = rank(logits, cap, self._top_logprobs, sampler, rows.slots[:verified], draws)
             forced = self._speculation and self._speculation.synthetic_acceptance_length
             verdict = accept(history, sampler, slots, tree, draws, forced or 0.0)
+            for commit in states.commits:
+                commit(verdict)
         if self._drafter:
             self._drafter.observe(states, rows, verdict)
         if tree and verdict:

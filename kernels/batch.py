@@ -46,7 +46,7 @@ class Spans(NamedTuple):
     table: Tensor
     """[spans, 4] int32: slot, first row, number of rows, and the cache index of the first."""
     first: int
-    count: int
+    rows: int
     longest: int
     ancestors: Tensor | None = None
     """For rounds; a chunk is plainly causal."""
@@ -67,7 +67,7 @@ def _allocate(round_slots: Tensor, tree: Tree | None, chunks: Spans | None) -> R
     if tree is not None:
         table = round_slots.new_empty(len(round_slots), 4)
         spans.insert(0, Spans(table, 0, tree.tokens.numel(), tree.tokens.shape[1], tree.ancestors))
-    ids, slots, indices, positions = (round_slots.new_empty(sum(span.count for span in spans)) for _ in range(4))
+    ids, slots, indices, positions = (round_slots.new_empty(sum(span.rows for span in spans)) for _ in range(4))
     return Rows(ids, slots, indices, positions, spans)
 
 

@@ -48,5 +48,7 @@ def soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
 def gate(gates: tl.tensor, values: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "gelu":  # the tanh form, since (1 + tanh(y)) / 2 = sigmoid(2y)
         return gates * tl.sigmoid(1.5957691216057308 * (gates + 0.044715 * gates * gates * gates)) * values
-    else:
+    elif ACTIVATION == "silu":
         return gates * tl.sigmoid(gates) * values
+    else:
+        return tl.sigmoid(gates) * values

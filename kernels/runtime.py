@@ -87,7 +87,8 @@ def compiling(load: bool = True) -> Iterator[list[Any]]:
     global _compiled
     kernels: list[Any] = []
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        _compiled = launched = []
+        launched: list[Any] = []
+        _compiled = launched
         try:
             with triton.AsyncCompileMode(pool):
                 yield kernels

@@ -18,6 +18,8 @@ class Group(NamedTuple):
     page_rows: int
     window: int | None
     """How many tokens back its layers look; None if all."""
+    snapshots: bool = False
+    """A page holds a recurrent state as of its last token, not a row for each token. The window is then 1."""
 
     @property
     def page_bytes(self) -> int:
@@ -44,6 +46,7 @@ class Page:
     holders: int = 0
     key: bytes | None = None
     reused: bool = False
+    cold: bool = False
 
 
 class PagePool:
@@ -57,9 +60,11 @@ class PagePool:
         self._held = [0] * len(groups)
         self._index: list[dict[bytes, Page]] = [{} for _ in groups]
         self._blank: list[dict[Page, None]] = [{} for _ in groups]
-        # These two are in the order of eviction.
+        # The rest are in the order of eviction.
         self._cached: list[OrderedDict[Page, None]] = [OrderedDict() for _ in groups]
-        self._idle = OrderedDict.fromkeys(Slab(index * self._slab_bytes) for index in range(1, slabs))
+        self._empty = OrderedDict.fromkeys(Slab(index * self._slab_bytes) for index in range(1, slabs))
+        self._cold: OrderedDict[Slab, None] = OrderedDict()
+        self._warm: OrderedDict[Slab, None] = OrderedDict()
 
     def slabs_for(self, pages: Sequence[int]) -> int:
         return sum(math.ceil(count / fit) for count, fit in zip(pages, self._per_slab, strict=True))
@@ -73,8 +78,8 @@ class PagePool:
         return self.slabs_for(self._held) / self.slabs
 
     def allocate(self, group: int) -> Page | None:
-        if not self._blank[group] and self._idle:
-            self._format(next(iter(self._idle)), group)
+        if not self._blank[group] and (idle := self._empty or self._cold or self._warm):
+            self._format(next(iter(idle)), group)
         page = next(iter(self._blank[group] or self._cached[group]), None)
         if page is not None:
             self.hold(page)
@@ -87,20 +92,20 @@ class PagePool:
             self._held[page.group] += 1
             page.slab.held += 1
             self._unlist(page)
-            self._idle.pop(page.slab, None)
+            self._file(page.slab)
 
-    def release(self, page: Page, evict_first: bool = False) -> None:
+    def release(self, page: Page, cold: bool = False) -> None:
+        """A `cold` page is unlikely to be reused, and is evicted before any other."""
         page.holders -= 1
-        if page.holders > 0:
-            return
-        slab = page.slab
-        self._held[page.group] -= 1
-        slab.held -= 1
-        (self._blank if page.key is None else self._cached)[page.group][page] = None
-        if slab.held == 0:
-            self._idle[slab] = None
-            if all(other.key is None or (other is page and evict_first and not page.reused) for other in slab.pages):
-                self._idle.move_to_end(slab, last=False)
+        if page.holders == 0:
+            self._held[page.group] -= 1
+            page.slab.held -= 1
+            (self._blank if page.key is None else self._cached)[page.group][page] = None
+            self.set_cold(page, cold)
+
+    def set_cold(self, page: Page, cold: bool) -> None:
+        page.cold = cold and not page.reused
+        self._file(page.slab)
 
     def find(self, group: int, key: bytes) -> Page | None:
         return self._index[group].get(key)
@@ -121,21 +126,29 @@ class PagePool:
         for index in self._index:
             for page in list(index.values()):
                 self.forget(page)
-        for slab in self._idle:
-            self._empty(slab)
+        for slab in [*self._empty, *self._cold, *self._warm]:
+            self._clear(slab)
+            self._file(slab)
+
+    def _file(self, slab: Slab) -> None:
+        for idle in (self._empty, self._cold, self._warm):
+            idle.pop(slab, None)
+        if slab.held == 0:
+            kept = [page for page in slab.pages if page.key is not None]
+            (self._empty if not kept else self._cold if all(page.cold for page in kept) else self._warm)[slab] = None
 
     def _unlist(self, page: Page) -> None:
         self._blank[page.group].pop(page, None)
         self._cached[page.group].pop(page, None)
 
-    def _empty(self, slab: Slab) -> None:
+    def _clear(self, slab: Slab) -> None:
         for page in slab.pages:
             self.forget(page)
             self._unlist(page)
         slab.pages = []
 
     def _format(self, slab: Slab, group: int) -> None:
-        self._empty(slab)
+        self._clear(slab)
         first, rows = slab.offset // self.groups[group].row_bytes, self.groups[group].page_rows
         slab.pages = [Page(group, slab, first + place * rows) for place in range(self._per_slab[group])]
         self._blank[group].update(dict.fromkeys(slab.pages))

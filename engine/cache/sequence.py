@@ -13,6 +13,8 @@ class TableEntry(NamedTuple):
     group: int
     place: int
     row: int
+    partial: bool
+    """Whether attention may read the page before it is full, so that it must start as zeros."""
 
 
 def pages_for(tokens: int) -> int:
@@ -26,10 +28,8 @@ def first_needed(group: Group, position: int) -> int:
 
 def most_pages(groups: Sequence[Group], length: int, step: int) -> list[int]:
     """What a sequence holds at the worst moment of growing to `length`, at most `step` tokens at a time."""
-    return [
-        pages_for(length if group.window is None else min(length, group.window + step + PAGE_TOKENS))
-        for group in groups
-    ]
+    kept = [length if group.window is None else min(length, group.window + step + PAGE_TOKENS) for group in groups]
+    return [pages_for(tokens) for tokens in kept]
 
 
 class PrefixKeys:
@@ -53,18 +53,20 @@ class SequencePages:
         self._keys = keys
         self._pages: list[dict[int, Page]] = [{} for _ in pool.groups]
         self._reserved = [0] * len(pool.groups)
-        self._published = 0
+        self._published = [0] * len(pool.groups)
+        self._last_snapshots: dict[int, Page] = {}
         self._junctions: list[int] = []
         self.new_entries: list[TableEntry] = []
 
-    def resume(self, limit: int) -> int:
-        """Holds the longest cached prefix of at most `limit` tokens that every group can resume from."""
+    def resume(self, anchor: int, reuse: bool = True) -> int:
+        """Holds the longest cached prefix before `anchor` that every group can resume from."""
         groups, keys = self._pool.groups, self._keys
-        if keys is None:
+        self._junctions = [0, anchor]
+        if keys is None or not reuse:
             return 0
         hit, junction = 0, 0
         unbroken_since = [0] * len(groups)
-        for place in range(limit // PAGE_TOKENS):
+        for place in range(anchor // PAGE_TOKENS):
             for index in range(len(groups)):
                 if self._pool.find(index, keys[place]) is None:
                     unbroken_since[index] = place + 1
@@ -83,8 +85,8 @@ class SequencePages:
                 self._pool.hold(page)
                 page.reused = True
                 self._add(place, page)
-        self._reserved, self._published = [hit] * len(groups), hit
-        self._junctions = [junction * PAGE_TOKENS, limit]
+        self._reserved, self._published = [hit] * len(groups), [hit] * len(groups)
+        self._junctions = [junction * PAGE_TOKENS, anchor]
         return hit * PAGE_TOKENS
 
     def fits(self, length: int, step: int) -> bool:
@@ -92,28 +94,48 @@ class SequencePages:
         wanted = most_pages(self._pool.groups, length, step)
         return self._pool.has_room([max(most - len(held), 0) for most, held in zip(wanted, self._pages, strict=True)])
 
-    def reserve(self, end: int) -> bool:
-        """Gets pages for every token before `end`."""
-        needed = pages_for(end)
+    def chunk_end(self, start: int, end: int) -> int:
+        """Where to stop a chunk that could reach `end`. Snapshots are taken only at a chunk's last page boundary."""
+        if not any(group.snapshots for group in self._pool.groups):
+            return end
+        junction, last = self._junctions
+        if start < junction < end // PAGE_TOKENS * PAGE_TOKENS:
+            return junction
+        return end if end == last else end // PAGE_TOKENS * PAGE_TOKENS
+
+    def reserve(self, end: int, chunk: bool = False) -> bool:
+        """Gets pages for every token before `end`. A `chunk` writes all of those tokens at once."""
+        needed, full = pages_for(end), end // PAGE_TOKENS if chunk else 0
         if needed <= min(self._reserved):
             return True
-        if not self._pool.has_room([max(needed - reserved, 0) for reserved in self._reserved]):
+        wanted = [
+            range(max(reserved, full - 1) if group.snapshots else reserved, needed)
+            for group, reserved in zip(self._pool.groups, self._reserved, strict=True)
+        ]
+        if not self._pool.has_room([len(places) for places in wanted]):
             return False
-        for index, reserved in enumerate(self._reserved):
-            for place in range(reserved, needed):
-                if (page := self._pool.allocate(index)) is None:
-                    return False
-                self._add(place, page)
-                self._reserved[index] = place + 1
-        return True
+        taken = [(place, self._pool.allocate(index)) for index, places in enumerate(wanted) for place in places]
+        complete = all(page for _, page in taken)
+        for place, page in taken:
+            if page and complete:
+                self._add(place, page, partial=place >= full and not self._pool.groups[page.group].snapshots)
+            elif page:
+                self._pool.release(page)
+        if complete:
+            self._reserved = [needed] * len(self._reserved)
+        return complete
 
-    def publish(self, final: int) -> None:
-        """Offers for reuse the first `final` tokens, whose cache rows no launched step will change."""
-        if self._keys is not None:
-            for place in range(self._published, final // PAGE_TOKENS):
-                for pages in self._pages:
-                    self._pool.publish(pages[place], self._keys[place])
-                self._published = place + 1
+    def publish(self, final: int, launched: bool = True) -> None:
+        """Offers for reuse the first `final` tokens, whose cache rows no later step will change.
+
+        Rows can be read by the very step that writes them. A snapshot cannot, so it waits until that is `launched`.
+        """
+        for index, (group, pages) in enumerate(zip(self._pool.groups, self._pages, strict=True)):
+            if self._keys is not None and (launched or not group.snapshots):
+                for place in range(self._published[index], final // PAGE_TOKENS):
+                    if place in pages:
+                        self._pool.publish(pages[place], self._keys[place])
+                    self._published[index] = place + 1
 
     def trim(self, position: int) -> None:
         """Lets go of what no token from `position` on can see.
@@ -125,7 +147,12 @@ class SequencePages:
             first = first_needed(group, position)
             while pages and (place := next(iter(pages))) < first:
                 useful = any(first_needed(group, at - PAGE_TOKENS) <= place < pages_for(at) for at in self._junctions)
-                self._pool.release(pages.pop(place), evict_first=not useful)
+                page = pages.pop(place)
+                self._pool.release(page, cold=not useful and not group.snapshots)
+                if group.snapshots and not useful:  # the reply may end before the next one is taken
+                    if earlier := self._last_snapshots.get(page.group):
+                        self._pool.set_cold(earlier, True)
+                    self._last_snapshots[page.group] = page
 
     def release(self) -> None:
         """Last pages first, so that the most widely shared are evicted last."""
@@ -137,10 +164,10 @@ class SequencePages:
         """Takes this sequence's prefixes out of the cache."""
         if self._keys is not None:
             for index in range(len(self._pages)):
-                for place in range(self._published):
+                for place in range(self._published[index]):
                     if page := self._pool.find(index, self._keys[place]):
                         self._pool.forget(page)
 
-    def _add(self, place: int, page: Page) -> None:
+    def _add(self, place: int, page: Page, partial: bool = False) -> None:
         self._pages[page.group][place] = page
-        self.new_entries.append(TableEntry(page.group, place, page.row))
+        self.new_entries.append(TableEntry(page.group, place, page.row, partial))

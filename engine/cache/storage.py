@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from paceline.engine.cache.pages import Group, slab_bytes
-from paceline.kernels.attention.cache import Heads, LayerCache
+from paceline.kernels.attention.cache import Heads, LayerCache, StateCache
 from paceline.kernels.attention.compact import compact
 from paceline.kernels.limits import PAGE_TOKENS
 
@@ -15,6 +15,20 @@ from paceline.kernels.limits import PAGE_TOKENS
 class CacheSpec(NamedTuple):
     heads: Heads
     window: int | None
+    dtype: torch.dtype | None = None
+    """None for that of `--kv-cache-dtype`."""
+
+    @property
+    def itemsize(self) -> int:
+        assert self.dtype is not None
+        return self.dtype.itemsize
+
+
+class StateSpec(NamedTuple):
+    """A recurrent state of `rows` rows of `width` float32 values, for each sequence."""
+
+    rows: int
+    width: int
 
 
 @dataclass
@@ -25,6 +39,11 @@ class Claim:
     cache: LayerCache = field(init=False)
 
 
+@dataclass
+class StateClaim:
+    cache: StateCache = field(init=False)
+
+
 class CacheStorage:
     tables: Tensor
     """[groups, slots, pages] int32."""
@@ -33,35 +52,51 @@ class CacheStorage:
         self.dtype = dtype
         self.device = device
         self._claims: dict[CacheSpec, list[Claim]] = {}
+        self._states: dict[StateSpec, list[StateClaim]] = {}
+        self._views: list[tuple[Tensor, int]] = []
 
     def claim(self, spec: CacheSpec, scales: tuple[float, float] | None = None) -> Claim:
-        claim = Claim(scales if scales and self.dtype.itemsize == 1 else (1.0, 1.0))
+        spec = spec._replace(dtype=spec.dtype or self.dtype)
+        claim = Claim(scales if scales and spec.itemsize == 1 else (1.0, 1.0))
         self._claims.setdefault(spec, []).append(claim)
         return claim
+
+    def claim_state(self, spec: StateSpec) -> StateClaim:
+        self._states.setdefault(spec, []).append(StateClaim())
+        return self._states[spec][-1]
 
     @property
     def groups(self) -> list[Group]:
         return [
-            Group(spec.heads.width * self.dtype.itemsize, len(claims) * spec.heads.count * PAGE_TOKENS, spec.window)
+            Group(spec.heads.width * spec.itemsize, len(claims) * spec.heads.number * PAGE_TOKENS, spec.window)
             for spec, claims in self._claims.items()
-        ]
+        ] + [Group(spec.width * 4, len(claims) * spec.rows, 1, snapshots=True) for spec, claims in self._states.items()]
 
     def create_tables(self, slots: int, pages: int) -> None:
         aligned = pages + -pages % 4
-        self.tables = torch.zeros(len(self._claims), slots, aligned, dtype=torch.int32, device=self.device)
+        self.tables = torch.zeros(len(self.groups), slots, aligned, dtype=torch.int32, device=self.device)
 
     def allocate(self, slabs: int) -> None:
         size = slab_bytes(self.groups)
         memory = torch.empty(slabs * size, dtype=torch.uint8, device=self.device)
         memory[:size] = 0
-        for (spec, claims), table in zip(self._claims.items(), self.tables, strict=True):
-            rows = memory.view(self.dtype).view(-1, spec.heads.width)
+        self._views = [(memory.view(-1, group.row_bytes), group.page_rows) for group in self.groups]
+        tables = iter(self.tables)
+        for (spec, claims), table in zip(self._claims.items(), tables, strict=False):
+            rows = memory.view(spec.dtype or self.dtype).view(-1, spec.heads.width)
             for layer, claim in enumerate(claims):
-                claim.cache = LayerCache(
-                    rows[layer * spec.heads.count * PAGE_TOKENS :], table, spec.heads, *claim.scales
-                )
+                first = layer * spec.heads.number * PAGE_TOKENS
+                claim.cache = LayerCache(rows[first:], table, spec.heads, *claim.scales)
+        for (state, state_claims), table in zip(self._states.items(), tables, strict=True):
+            rows = memory.view(torch.float32).view(-1, state.width)
+            for layer, state_claim in enumerate(state_claims):
+                state_claim.cache = StateCache(rows[layer * state.rows :], table)
+
+    def zero_page(self, group: int, row: int) -> None:
+        rows, count = self._views[group]
+        rows[row : row + count].zero_()
 
     def compact(self, spans: Tensor, paths: Tensor) -> None:
         for spec, claims in self._claims.items():
             first = claims[0].cache
-            compact(first.rows, first.table, len(claims) * spec.heads.count, spans, paths)
+            compact(first.rows, first.table, len(claims) * spec.heads.number, spans, paths)

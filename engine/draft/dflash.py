@@ -19,7 +19,7 @@ from paceline.kernels.batch import Rows, Tree, gather
 from paceline.kernels.draft.tree import Lattice
 from paceline.kernels.embedding import embed
 from paceline.kernels.gemm.ops import matmul
-from paceline.kernels.norm import Branch, add_norm
+from paceline.kernels.norm import Branch, Norm, Term, add_norm
 from paceline.kernels.sampling.accept import Verdict
 
 UNSUPPORTED_KEYS = ("use_swa", "attention_sink_bias", "attention_value_scale", "use_gemma_norm")
@@ -92,8 +92,8 @@ class DFlash(Drafter):
             )
 
         self._mix = scope.linear(len(self.taps) * target.hidden_size, fc=hidden)
-        self._context_norm = scope.norm("hidden_norm", hidden)
-        size = config.layers.heads.count * config.layers.heads.value_dim
+        self._context_norm = Norm(scope.norm("hidden_norm", hidden), self._stack.eps, scope.dtype)
+        size = config.layers.heads.number * config.layers.heads.value_dim
         self._context = scope.fuse(
             [
                 scope.matrix(f"layers.{index}.self_attn.{name}", size, hidden)
@@ -104,7 +104,7 @@ class DFlash(Drafter):
 
     def observe(self, states: States, rows: Rows, verdict: Verdict | None) -> None:
         mixed = matmul(torch.cat([states.taps[tap] for tap in self.taps], dim=1), self._mix)
-        context = add_norm(None, Branch(mixed), self._context_norm[None], self._stack.eps)[1][0]
+        context = add_norm(None, Branch(Term(mixed)), self._context_norm)[1]
         products = matmul(context, self._context).chunk(len(self._attentions), dim=2)
         batch = Batch(rows)
         for attention, product in zip(self._attentions, products, strict=True):

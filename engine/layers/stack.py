@@ -9,26 +9,42 @@ from torch import Tensor
 from paceline.engine.layers.rope import Rope
 from paceline.kernels.attention.rotary import Rotation
 from paceline.kernels.batch import Rows
-from paceline.kernels.norm import Branch, add_norm
+from paceline.kernels.norm import Branch, Norm, Term, add_norm
+from paceline.kernels.sampling.accept import Verdict
+
+COUNTERS = 1 << 14
 
 
 @dataclass
 class Batch:
-    """A pass's rows, and what its layers derive from them once."""
+    """A pass's rows, and what its layers share."""
 
     rows: Rows
+    layer_inputs: Tensor | None = None
+    """[layers, rows, width], for models that embed each token for each layer."""
+    commits: list[Callable[[Verdict], None]] = field(default_factory=list)
+    """A recurrent layer leaves its state alone while a round is verified, and advances it here afterwards."""
     _rotations: dict[Rope, Rotation] = field(default_factory=dict)
+    _zeros: Tensor | None = None
 
     def rotation(self, rope: Rope) -> Rotation:
         if rope not in self._rotations:
             self._rotations[rope] = rope.at(self.rows.positions)
         return self._rotations[rope]
 
+    def counters(self, count: int) -> Tensor:
+        """Zeroed int32s. One launch clears those of many layers."""
+        if self._zeros is None or len(self._zeros) < count:
+            self._zeros = self.rows.ids.new_zeros(max(count, COUNTERS))
+        taken, self._zeros = self._zeros[:count], self._zeros[count + -count % 4 :]
+        return taken
+
 
 class Block(NamedTuple):
-    norm: Tensor
-    run: Callable[[Tensor, Batch], Tensor]
-    """From the normed stream to a product's parts."""
+    norm: Tensor | None
+    """One weight, or a stack of them for several views of the stream; None to read it as it is."""
+    run: Callable[[Tensor, Batch], Tensor | tuple[Term, Term]]
+    """Gives a product's parts, or two terms to add."""
     output_norm: Tensor | None = None
     scale: float = 1.0
     """Multiplies the whole stream once the branch is added."""
@@ -38,7 +54,8 @@ class States(NamedTuple):
     final: Tensor
     """After the last norm."""
     taps: dict[int, Tensor]
-    """The stream entering each layer asked for."""
+    """The stream entering each layer asked for, and leaving the last."""
+    commits: list[Callable[[Verdict], None]]
 
 
 @dataclass
@@ -48,12 +65,15 @@ class Stack:
     eps: float
 
     def __call__(self, embedded: Tensor, scale: float, batch: Batch, taps: Collection[int] = ()) -> States:
-        residual, branch, tapped = None, Branch(embedded[None]), {}
+        residual, branch, tapped = None, Branch(Term(embedded[None])), {}
         for index, layer in enumerate(self.layers):
             for block in layer:
-                residual, normed = add_norm(residual, branch, block.norm[None], self.eps, scale)
+                norm = Norm(self.final_norm if block.norm is None else block.norm, self.eps, embedded.dtype)
+                residual, normed = add_norm(residual, branch, norm, scale)
                 if index in taps and block is layer[0]:
                     tapped[index] = residual
-                branch, scale = Branch(block.run(normed[0], batch), block.output_norm), block.scale
-        residual, normed = add_norm(residual, branch, self.final_norm[None], self.eps, scale)
-        return States(normed[0], tapped | {len(self.layers): residual})
+                result = block.run(residual if block.norm is None else normed, batch)
+                first, second = result if isinstance(result, tuple) else (Term(result), None)
+                branch, scale = Branch(first, second, block.output_norm), block.scale
+        residual, normed = add_norm(residual, branch, Norm(self.final_norm, self.eps, embedded.dtype), scale)
+        return States(normed, tapped | {len(self.layers): residual}, batch.commits)

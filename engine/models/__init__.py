@@ -11,6 +11,7 @@ FAMILIES: dict[str, Callable[[Scope, dict[str, Any]], Model]] = {
     "gemma4_text": gemma4.load,
     "llama": llama.load,
     "qwen3": llama.load,
+    "qwen3_moe": llama.load,
 }
 
 

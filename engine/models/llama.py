@@ -1,14 +1,16 @@
-"""Llama, and Qwen3, which adds norms on each head's queries and keys."""
+"""Llama, and Qwen3, which adds norms on each head's queries and keys and may have experts."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct
+from torch import Tensor
 
 from paceline.engine.cache.storage import CacheSpec
 from paceline.engine.layers.attention import Attention
-from paceline.engine.layers.mlp import Mlp
+from paceline.engine.layers.mlp import Experts, Mlp, Router
 from paceline.engine.layers.rope import Rope, RopeConfig
-from paceline.engine.layers.stack import Block, Stack
+from paceline.engine.layers.stack import Batch, Block, Stack
 from paceline.engine.models.base import Model, load_head, parse
 from paceline.engine.weights.scope import Scope
 from paceline.kernels.attention.cache import Heads
@@ -31,6 +33,13 @@ class LlamaConfig(Struct):
     rope_theta: float = 10000.0
     rope_parameters: dict[str, Any] = {}
     rope_scaling: dict[str, Any] = {}
+    num_experts: int = 0
+    num_local_experts: int = 0
+    num_experts_per_tok: int = 0
+    moe_intermediate_size: int = 0
+    norm_topk_prob: bool = False
+    decoder_sparse_step: int = 1
+    mlp_only_layers: list[int] = []
 
     @property
     def heads(self) -> Heads:
@@ -53,17 +62,27 @@ class LlamaConfig(Struct):
         return self.sliding_window if self.layer_types and self.layer_types[layer] == "sliding_attention" else None
 
 
+def _load_mlp(scope: Scope, config: LlamaConfig, layer: int) -> Callable[[Tensor, Batch], Tensor]:
+    hidden, count = config.hidden_size, config.num_experts or config.num_local_experts
+    if not count or layer in config.mlp_only_layers or (layer + 1) % config.decoder_sparse_step:
+        return Mlp(scope, hidden, config.intermediate_size, config.hidden_act)
+    router = Router(scope.unquantized().linear(hidden, gate=count), config.num_experts_per_tok, config.norm_topk_prob)
+    experts = Experts(scope, count, hidden, config.moe_intermediate_size, config.hidden_act)
+    return lambda x, batch: experts(x, router(x, batch))
+
+
 def load_stack(scope: Scope, config: LlamaConfig, norms: str) -> Stack:
     hidden, eps = config.hidden_size, config.rms_norm_eps
     rope = Rope(config.rope, config.heads.value_dim, scope.device)
 
     def load_layer(index: int) -> list[Block]:
         layer, spec = scope / "layers" / index, CacheSpec(config.heads, config.window(index))
-        attention = Attention(layer / "self_attn", hidden, config.num_attention_heads, spec, rope, eps, norms=norms)
-        mlp = Mlp(layer / "mlp", hidden, config.intermediate_size, config.hidden_act)
+        attention = Attention.load(
+            layer / "self_attn", hidden, config.num_attention_heads, spec, rope, eps, norms=norms
+        )
         return [
             Block(layer.norm("input_layernorm", hidden), attention),
-            Block(layer.norm("post_attention_layernorm", hidden), mlp),
+            Block(layer.norm("post_attention_layernorm", hidden), _load_mlp(layer / "mlp", config, index)),
         ]
 
     return Stack([load_layer(index) for index in range(config.num_hidden_layers)], scope.norm("norm", hidden), eps)
@@ -71,7 +90,6 @@ def load_stack(scope: Scope, config: LlamaConfig, norms: str) -> Stack:
 
 def load(root: Scope, raw: dict[str, Any]) -> Model:
     config = parse(raw, LlamaConfig)
-    root.checkpoint.skip(r".*\.rotary_emb\.inv_freq")
     embedding = root.tensor("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
-    stack = load_stack(root / "model", config, norms="qk" if raw["model_type"] == "qwen3" else "")
+    stack = load_stack(root / "model", config, norms="" if raw["model_type"] == "llama" else "qk")
     return Model(embedding, stack, load_head(root, embedding, config.tie_word_embeddings), config.max_length)

@@ -1,5 +1,6 @@
 """What a model builds itself from: a prefix of a checkpoint, and the choices made for the whole load."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -31,6 +32,9 @@ class Scope:
 
     def has(self, name: str, default: bool) -> bool:
         return self.checkpoint.has(self.prefix + name, default)
+
+    def skip(self, pattern: str) -> None:
+        self.checkpoint.skip(re.escape(self.prefix) + pattern)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self.checkpoint.tensor(self.prefix + name, shape).to(self.dtype)

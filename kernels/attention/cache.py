@@ -15,7 +15,7 @@ PAGE = tl.constexpr(PAGE_TOKENS)
 class Heads(NamedTuple):
     """A cached token has, for each head, one row: `value_dim` values and then `key_dim` more."""
 
-    count: int
+    number: int
     value_dim: int
     key_dim: int
     values_are_keys: bool = False
@@ -38,6 +38,17 @@ class LayerCache(NamedTuple):
     heads: Heads
     key_scale: float = 1.0
     value_scale: float = 1.0
+
+
+class StateCache(NamedTuple):
+    """A slot's recurrent state after n > 0 tokens starts at `rows[table[slot, (n - 1) // PAGE_TOKENS]]`.
+
+    A chunk starts on a page boundary. Whatever advances a state writes it at its end, and also at the last page
+    boundary that it crossed, which leaves a snapshot there.
+    """
+
+    rows: Tensor
+    table: Tensor
 
 
 def locate_torch(table: Tensor, slots: Tensor, indices: Tensor, heads: int) -> Tensor:

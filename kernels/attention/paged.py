@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from paceline.kernels import runtime
 from paceline.kernels.attention import tiles
@@ -29,6 +30,8 @@ class Sight(NamedTuple):
     """A round's rows all see each other, not just their ancestors."""
     fixed_window: bool = False
     """All of a round's rows see the same `window` keys before it."""
+    first_key: int = 0
+    """A drafter whose rows need the state of the token before them has no row 0."""
 
 
 def attend_torch(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight) -> Tensor:
@@ -42,6 +45,7 @@ def attend_torch(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight) -
             keys = torch.arange(max(base - sight.window, 0), base + count, device=queries.device)
             positions = rows.positions[mine, None]
             visible = keys > (torch.full_like(positions, base - 1) if sight.fixed_window else positions) - sight.window
+            visible &= keys >= sight.first_key
             if spans.ancestors is None:
                 visible &= keys <= positions
             else:
@@ -52,11 +56,11 @@ def attend_torch(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight) -
 
 
 def _attend_one(queries: Tensor, cache: LayerCache, slot: int, keys: Tensor, visible: Tensor, scale: float) -> Tensor:
-    heads, group = cache.heads, queries.shape[1] // cache.heads.count
-    places = locate_torch(cache.table, keys.new_tensor(slot), keys, heads.count).T
-    stored = cache.rows.index_select(0, places.flatten()).view(1, heads.count, -1, heads.width).to(queries.dtype)
+    heads, group = cache.heads, queries.shape[1] // cache.heads.number
+    places = locate_torch(cache.table, keys.new_tensor(slot), keys, heads.number).T
+    stored = cache.rows.index_select(0, places.flatten()).view(1, heads.number, -1, heads.width).to(queries.dtype)
     mixed = F.scaled_dot_product_attention(
-        queries.transpose(0, 1).reshape(1, heads.count, -1, heads.query_dim),
+        queries.transpose(0, 1).reshape(1, heads.number, -1, heads.query_dim),
         stored[..., -heads.query_dim :],
         stored[..., : heads.value_dim],
         visible.repeat(group, 1),
@@ -65,10 +69,23 @@ def _attend_one(queries: Tensor, cache: LayerCache, slot: int, keys: Tensor, vis
     return mixed.reshape(queries.shape[1], -1, heads.value_dim).transpose(0, 1) * cache.value_scale
 
 
-@triton.jit(do_not_specialize=["table_stride", "window", "whole_round", "fixed_window", "splits", "first_row"])
+@triton.jit
+def _load_tile(
+    Cache: tl.tensor, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    if isinstance(Cache, tl.tensor_descriptor):
+        return Cache.load([row.to(tl.int32), column])
+    else:
+        return tl.load(Cache + row * WIDTH + column + tl.arange(0, ROWS)[:, None] * WIDTH + tl.arange(0, COLUMNS))
+
+
+@triton.jit(
+    do_not_specialize=["table_stride", "window", "whole_round", "fixed_window", "first_key", "splits", "first_row"]
+)
 def _attend(
     Queries: tl.tensor,
     Cache: tl.tensor,
+    KeyCache: tl.tensor,
     Table: tl.tensor,
     SpanTable: tl.tensor,
     Positions: tl.tensor,
@@ -81,6 +98,7 @@ def _attend(
     window: tl.tensor,
     whole_round: tl.tensor,
     fixed_window: tl.tensor,
+    first_key: tl.tensor,
     splits: tl.tensor,
     first_row: tl.tensor,
     HEADS: tl.constexpr,
@@ -113,9 +131,9 @@ def _attend(
         ancestors = tl.load(Ancestors + first + token) | -whole_round.to(tl.int64)
         end = base + count
         clear_end = base
-    horizon = position - window
+    horizon = tl.maximum(position - window, first_key - 1)
     clear_start = tl.max(horizon) + 1
-    start = tl.maximum(tl.min(horizon) + 1, 0) // BN * BN
+    start = (tl.min(horizon) + 1) // BN * BN
     if LogSums is not None:
         length = tl.maximum(tl.cdiv(tl.cdiv(end - start, BN), splits) * BN, LEAST_KEYS_IN_SPLIT)
         start += split * length
@@ -139,15 +157,15 @@ def _attend(
     mass = tl.zeros((BM,), tl.float32)
     total = tl.zeros((BM, MINE), tl.float32)
     for at in range(start, end, BN):
-        stored = Cache + (locate(pages, at) + head * PAGE) * WIDTH + keys[:, None] * WIDTH
-        # What lies past the end may be any bits, and 0 * NaN would spread.
-        written = (at + keys < end)[:, None]
-        values = tl.load(stored + mine, written, 0.0).to(q.dtype)
-        scores = tl.dot(q, tl.trans(tl.load(stored + VALUE_DIM + key_dims, written, 0.0).to(q.dtype)))
+        # Past `end` a tile holds stale or zeroed rows, never NaN, so a zero weight is enough to hide them.
+        stored = locate(pages, at) + head * PAGE
+        values = _load_tile(Cache, stored, share * MINE, BN, MINE, WIDTH).to(q.dtype)
+        scores = tl.dot(q, tl.trans(_load_tile(KeyCache, stored, VALUE_DIM, BN, KEY_DIM, WIDTH).to(q.dtype)))
         if SHARED:
             scores = tl.dot(q_mine, tl.trans(values), scores)
             if SHARES == 2:
-                scores = tl.dot(q_other, tl.trans(tl.load(stored + other, written, 0.0).to(q.dtype)), scores)
+                others = _load_tile(Cache, stored, (1 - share) * MINE, BN, MINE, WIDTH).to(q.dtype)
+                scores = tl.dot(q_other, tl.trans(others), scores)
         scores *= scale
         if (at < clear_start) | (at + BN > clear_end):
             key = (at + keys)[None, :]
@@ -203,27 +221,31 @@ def attend(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight) -> Tens
 
 def _attend_spans(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight, spans: Spans, out: Tensor) -> None:
     heads, query_heads = cache.heads, queries.shape[1]
-    group = query_heads // heads.count
+    group = query_heads // heads.number
     is_round = spans.ancestors is not None
     chosen = tiles.choose(runtime.gpu(), heads, spans.longest * group if is_round else 1 << 10)
     shares = 2 if chosen.halves else 1
     programs = runtime.ceil_div(spans.longest * group, chosen.rows) * shares
-    busy = heads.count * (programs * len(spans.table) if is_round else programs)
-    splits = max(1, min(chosen.programs // busy, MAX_SPLITS, runtime.ceil_div(sight.window, 128) + 1))
-    if not is_round and spans.count > 4 * spans.longest:
+    busy = heads.number * (programs * len(spans.table) if is_round else programs)
+    splits = max(1, min(chosen.programs // busy, MAX_SPLITS, runtime.ceil_div(sight.window, 64) + 1))
+    if not is_round and spans.rows > 4 * spans.longest:
         splits = 1
 
+    values = keys = cache.rows
+    if chosen.copy_engine:
+        values = TensorDescriptor.from_tensor(cache.rows, [chosen.keys, heads.value_dim // shares])
+        keys = TensorDescriptor.from_tensor(cache.rows, [chosen.keys, heads.key_dim])
     target, log_sums = out, None
     if splits > 1:
-        target = out.new_empty(spans.count * query_heads, splits, heads.value_dim)
-        log_sums = out.new_empty(spans.count * query_heads, splits, dtype=torch.float32)
+        target = out.new_empty(spans.rows * query_heads, splits, heads.value_dim)
+        log_sums = out.new_empty(spans.rows * query_heads, splits, dtype=torch.float32)
     runtime.launch(
         _attend,
-        (programs, heads.count * splits, len(spans.table)),
-        *(queries, cache.rows, cache.table, spans.table, rows.positions, spans.ancestors, target, log_sums),
+        (programs, heads.number * splits, len(spans.table)),
+        *(queries, values, keys, cache.table, spans.table, rows.positions, spans.ancestors, target, log_sums),
         *(cache.table.stride(0), sight.scale * cache.key_scale * 1.4426950408889634, cache.value_scale),
-        *(sight.window, int(sight.whole_round), int(sight.fixed_window), splits, spans.first),
-        HEADS=heads.count,
+        *(sight.window, int(sight.whole_round), int(sight.fixed_window), sight.first_key, splits, spans.first),
+        HEADS=heads.number,
         GROUP=group,
         VALUE_DIM=heads.value_dim,
         KEY_DIM=heads.key_dim,

@@ -50,7 +50,7 @@ def rotate_and_store_torch(
     """
     heads, pairs = cache.heads, rotation.cos.shape[1]
     x = parts.float().sum(0).unflatten(1, (-1, heads.value_dim))
-    query, key = x[:, : projection.query_heads], x[:, projection.query_heads :][:, : heads.count]
+    query, key = x[:, : projection.query_heads], x[:, projection.query_heads :][:, : heads.number]
 
     def turned(x: Tensor, norm: Tensor | None) -> Tensor:
         return _rotate_torch(x if norm is None else rms(x, projection.eps) * norm, rotation)
@@ -59,13 +59,13 @@ def rotate_and_store_torch(
         return x[..., :pairs], x[..., rotation.span : rotation.span + pairs]
 
     if projection.stores:
-        value = key if heads.values_are_keys else x[:, projection.query_heads + heads.count :]
+        value = key if heads.values_are_keys else x[:, projection.query_heads + heads.number :]
         value = rms(value, projection.eps) if projection.normalize_values else value
         key = turned(key, projection.key_norm)
         key = torch.cat(rotated_dims(key), dim=-1) if heads.values_are_keys else key
         stored = torch.cat([value / cache.value_scale, key / cache.key_scale], dim=-1)
         limit = torch.finfo(cache.rows.dtype).max
-        places = locate_torch(cache.table, rows.slots, rows.indices, heads.count)
+        places = locate_torch(cache.table, rows.slots, rows.indices, heads.number)
         cache.rows[places] = stored.clamp(-limit, limit).to(cache.rows.dtype)
 
     query = turned(query, projection.query_norm)
@@ -184,7 +184,7 @@ def rotate_and_store(
 ) -> Tensor:
     heads = cache.heads
     count = parts.shape[1]
-    key_heads = heads.count if projection.stores else 0
+    key_heads = heads.number if projection.stores else 0
     queries = parts.new_empty(count, projection.query_heads, heads.query_dim, dtype=dtype)
     together = max(1024 // heads.value_dim, 1)
     runtime.launch(

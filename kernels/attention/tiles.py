@@ -16,6 +16,7 @@ class Tiles(NamedTuple):
     stages: int
     programs: int
     """Keys are split until there are about this many programs."""
+    copy_engine: bool = False
 
 
 @cache
@@ -25,6 +26,6 @@ def choose(gpu: Gpu, heads: Heads, rows: int) -> Tiles:
     widest = 128 if roomy and heads.value_dim <= 256 else 64 if roomy or heads.value_dim <= 256 else 16
     tile = min(max(power_of_two(rows), 16), widest)
     keys, stages = 64, 3
-    while 2 * (tile * heads.query_dim + (stages - 1) * keys * heads.width + tile * keys) > gpu.shared_bytes * 0.9:
+    while 2 * (tile * heads.query_dim + (stages - 1) * keys * heads.width) > gpu.shared_bytes * 0.9:
         keys, stages = (keys // 2, stages) if keys > 16 else (keys, stages - 1)
     return Tiles(tile, keys, heads.value_dim > 256 and tile > 32, 8 if tile == 128 else 4, stages, gpu.processors)

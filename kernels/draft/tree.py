@@ -30,7 +30,10 @@ class Lattice(NamedTuple):
     tokens: Tensor
     """[rounds, depths, candidates] int32."""
     logprobs: Tensor
-    """[rounds, depths, candidates of the depth before, candidates]; the third size may be 1."""
+    """[rounds, depths, candidates of the depth before, candidates]; the third size may be 1.
+
+    -inf marks a candidate that does not follow that parent. The others of one parent have distinct tokens.
+    """
 
 
 def _allocate(slots: Tensor, nodes: int) -> Tree:
@@ -62,7 +65,8 @@ def grow_torch(
             options = {}
             if mine is not None and depth < len(mine[0]):
                 given = mine[1][depth][choice if choice < len(mine[1][depth]) else 0]
-                options = {token: (place, math.exp(given[place])) for place, token in enumerate(mine[0][depth])}
+                listed = zip(mine[0][depth], enumerate(map(math.exp, given)), strict=True)
+                options = {token: option for token, option in listed if option[1] > 0}
             next_copied = copied[depth % len(copied)] if copies else -1
             if copies:
                 chance = (matched + depth) / (matched + depth + LOOKUP_DOUBT.value)
@@ -134,12 +138,13 @@ def _grow(
             tokens = tl.load(Candidates + level * CHOICES + columns, listed, 0)
             given = level * GIVEN + tl.where(choice < GIVEN, choice, 0)
             chances = tl.exp(tl.load(Logprobs + given * CHOICES + columns, listed, -float("inf")))
+        listed &= chances > 0
         copied = tl.load(source + depth % period, copies, 0)
         agrees = listed & copies & (tokens == copied)
         alone = (columns == CHOICES) & copies & (tl.max(agrees.to(tl.int32)) == 0)
         chance = (matched + depth) / (matched + depth + LOOKUP_DOUBT)
         chances = tl.where(agrees, chances + chance - chances * chance, chances)
-        chances = tl.where(alone, chance * tl.where(depth < reach, CONTRADICTED, 1.0), chances)
+        chances = tl.where(alone, chance * tl.where(tl.max(chances) > 0, CONTRADICTED, 1.0), chances)
         scores = tl.where(listed | alone, tl.where(score >= 0, score * chances, -1.0), -1.0)
         children = tl.where(alone, copied, tokens) << 8 | (depth + 1) << 1 | (agrees | alone).to(tl.int32)
         newest = nodes[:, None] == node - 1

@@ -9,7 +9,7 @@ import triton.language as tl
 from paceline.kernels.gemm import packing
 
 TILE_ROWS = tl.constexpr(packing.TILE_ROWS)
-NVFP4_DECODED = tl.constexpr(packing.NVFP4_DECODED)
+LEAST_DECODED = tl.constexpr(packing.LEAST_SCALE * packing.NVFP4_DECODED)
 
 
 @triton.jit
@@ -51,7 +51,7 @@ def load_planes(
     else:
         if KIND == "nvfp4":
             a, b, c, d = _nvfp4(tile)
-            scales = from_e4m3(scales) * NVFP4_DECODED
+            scales = ((scales.to(tl.int32) << 20) + (127 << 23)).to(tl.float32, bitcast=True) * LEAST_DECODED
         elif KIND == "fp8":
             if PTX:
                 a, b = _fp8_ptx(tile)
@@ -145,12 +145,11 @@ def _nvfp4_ptx(tile: tl.tensor, s0: tl.tensor, s1: tl.tensor, s2: tl.tensor, s3:
 
 @triton.jit
 def _nvfp4_scales_ptx(scales: tl.tensor) -> tl.tensor:
-    """Unsigned E4M3 bytes to bf16, times 2**119: the most that cannot overflow."""
+    """To bf16, times 2**119: the most that cannot overflow."""
     return tl.inline_asm_elementwise(
-        """{ .reg .b32 a, b, k, z; mov.b32 z, 0x80008000;
-        prmt.b32 a, $2, 0, 0x4140; prmt.b32 b, $2, 0, 0x4342; shl.b32 a, a, 4; shl.b32 b, b, 4;
-        mov.b32 k, 0x7B807B80; fma.rn.bf16x2 a, a, k, z; fma.rn.bf16x2 b, b, k, z;
-        mov.b32 k, 0x7B007B00; fma.rn.bf16x2 $0, a, k, z; fma.rn.bf16x2 $1, b, k, z; }""",
+        """{ .reg .b32 a, b;
+        prmt.b32 a, $2, 0, 0x4140; prmt.b32 b, $2, 0, 0x4342;
+        mad.lo.u32 $0, a, 16, 0x76807680; mad.lo.u32 $1, b, 16, 0x76807680; }""",
         "=r,=r,r",
         [scales],
         dtype=tl.bfloat16,

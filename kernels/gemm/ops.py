@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from paceline.kernels.gating import activate_torch
 from paceline.kernels.gemm import bulk
 from paceline.kernels.gemm.packing import Weight
 from paceline.kernels.gemm.streaming import Activation, stream
@@ -18,8 +19,7 @@ STREAMED_ROWS = {"plain": 32, "fp8": 64, "int8": 256, "nvfp4": 256, "int4": 256}
 
 
 def gate_pairs(pairs: Tensor, activation: Activation) -> Tensor:
-    gates, values = pairs[..., 0::2], pairs[..., 1::2]
-    return (F.gelu(gates, approximate="tanh") if activation == "gelu" else F.silu(gates)) * values
+    return activate_torch(pairs[..., 0::2], activation) * pairs[..., 1::2]
 
 
 def _streams(x: Tensor, weight: Weight) -> bool:

@@ -15,6 +15,7 @@ from paceline.kernels.gemm.matrix import E4M3_MAX, Kind, Matrix
 
 PLANES = {"plain": 1, "fp8": 2, "int8": 2, "nvfp4": 4, "int4": 4}
 TILE_ROWS = 64
+LEAST_SCALE = 2.0**-9
 NVFP4_DECODED = 2.0**-7
 """The kernel's fastest decoding yields each NVFP4 weight times this."""
 
@@ -57,14 +58,16 @@ def pack(matrix: Matrix, dtype: torch.dtype) -> Weight:
 
     planes = PLANES[matrix.kind]
     width = _width(inputs, planes)
-    codes = matrix.codes.view(torch.uint8).view(outputs, -1, planes, width)
-    words = _nvfp4_words(codes) if matrix.kind == "nvfp4" else _words(codes)
+    codes = matrix.codes.view(torch.uint8)
     row_scales, scales, zeros = matrix.row_scales, matrix.group_scales, matrix.zeros
     if matrix.kind == "nvfp4":
         assert scales is not None and row_scales is not None
-        scales, row_scales = _raise_nvfp4_scales(scales, row_scales)
+        codes = codes.view(outputs, -1, matrix.group_size) * (scales.view(torch.uint8) != 0)[:, :, None]
+        scales, row_scales = _nvfp4_scales(scales, row_scales)
     elif scales is not None:
         scales = scales.to(dtype)
+    codes = codes.view(outputs, -1, planes, width)
+    words = _nvfp4_words(codes) if matrix.kind == "nvfp4" else _words(codes)
     if zeros is not None and not zeros.is_meta and bool((zeros == 2 ** (16 // planes - 1)).all()):
         zeros = None
 
@@ -116,15 +119,18 @@ def _join_bytes(low: Tensor, high: Tensor) -> Tensor:
     return torch.stack([low, high], dim=-1).view(torch.int16)[..., 0]
 
 
-def _raise_nvfp4_scales(scales: Tensor, row_scales: Tensor) -> tuple[Tensor, Tensor]:
-    """Moves each row's scales to the top of E4M3's range, exactly, so that a quiet row survives unpacking to FP8."""
-    values = scales.float()
-    factor = torch.exp2(torch.log2(E4M3_MAX / values.amax(1).clamp(min=2**-9)).floor())
-    raised = (values * factor[:, None]).to(scales.dtype).view(torch.uint8)
-    return raised, row_scales / factor / NVFP4_DECODED
+def _nvfp4_scales(scales: Tensor, row_scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Exactly the same scales, in bytes with five exponent bits counted from LEAST_SCALE, and no subnormals or zero.
+
+    Each row's are moved to the top of E4M3's range, so that a quiet row survives unpacking to FP8.
+    """
+    values = scales.float().clamp(min=LEAST_SCALE)
+    factor = torch.exp2(torch.log2(E4M3_MAX / values.amax(1)).floor())
+    bits = (values * (factor / LEAST_SCALE)[:, None]).view(torch.int32) - (127 << 23)
+    return (bits >> 20).to(torch.uint8), row_scales / factor / NVFP4_DECODED
 
 
 def _tile(rows: Tensor) -> Tensor:
     """[outputs, steps, n] to [row tiles, steps, TILE_ROWS, n]."""
     rows = torch.nn.functional.pad(rows, (0, 0, 0, 0, 0, -len(rows) % TILE_ROWS))
-    return rows.unflatten(0, (-1, TILE_ROWS)).transpose(1, 2).contiguous()
+    return torch.unflatten(rows, 0, (-1, TILE_ROWS)).transpose(1, 2).contiguous()

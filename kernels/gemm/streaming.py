@@ -41,6 +41,7 @@ def _streaming_gemm(
     InputScales: tl.tensor,
     Counts: tl.tensor,
     Pairs: tl.tensor,
+    PairWeights: tl.tensor,
     input_rows: tl.tensor,
     pair_rows: tl.tensor,
     KIND: tl.constexpr,
@@ -56,12 +57,13 @@ def _streaming_gemm(
     BN: tl.constexpr,
     PARTS: tl.constexpr,
     AHEAD: tl.constexpr,
+    HASTY: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     STEP: tl.constexpr = WIDTH * PLANES
     TILES: tl.constexpr = (OUTPUTS + BN - 1) // BN
     part = tl.program_id(1)
-    first, last = part * STEPS // PARTS, (part + 1) * STEPS // PARTS
+    first = part * (STEPS // PARTS)
     if Counts is None:
         blocks = tl.num_programs(0) // TILES  # neighbours share their weights in L2
         block, tile = tl.program_id(0) % blocks, tl.program_id(0) // blocks
@@ -79,6 +81,8 @@ def _streaming_gemm(
                 ahead += weight_rows % TILE_ROWS * (AHEAD * WIDTH)
             prefetch(Words + ahead, AHEAD * WIDTH * 2)
         tl.extra.cuda.gdc_wait()
+        if HASTY:
+            tl.extra.cuda.gdc_launch_dependents()
 
     if Counts is None:
         out_rows = block * BM + tl.arange(0, BM)
@@ -102,7 +106,8 @@ def _streaming_gemm(
     total = tl.zeros((BN, BM), tl.float32)
     if InputScales is None:
         inputs = X + x_rows[None, :].to(tl.int64) * (STEPS * STEP) + tl.arange(0, WIDTH)[:, None]
-        for step in range(first, last):
+        for taken in range(STEPS // PARTS):
+            step = first + taken
             planes = load_planes(
                 Words, Scales, Zeros, weight_rows, step, KIND, STEPS, WIDTH, GROUPS, PLANES, PTX, X.dtype.element_ty
             )
@@ -112,7 +117,7 @@ def _streaming_gemm(
     else:  # both operands are FP8, in the same order, so nothing is decoded
         inputs = X + x_rows[None, :].to(tl.int64) * (STEPS * STEP) + tl.arange(0, STEP)[:, None]
         codes = Words.to(X.dtype) + weight_rows[:, None].to(tl.int64) * (STEPS * STEP) + tl.arange(0, STEP)[None, :]
-        for step in range(first, last):
+        for step in range(STEPS):
             total = tl.dot(tl.load(codes + step * STEP), tl.load(inputs + step * STEP, live[None, :], 0.0), total)
         total *= tl.load(InputScales + x_rows, live, 0.0)[None, :]
     if EARLY:
@@ -126,6 +131,8 @@ def _streaming_gemm(
         gates, values = tl.split(tl.reshape(result, (BM, BN // 2, 2)))
         result = gate(gates, values, ACTIVATION)
         outputs = tile * (BN // 2) + tl.arange(0, BN // 2)
+    elif PairWeights is not None:
+        result *= tl.load(PairWeights + out_rows, live)[:, None]
     places_out = Out + out_rows[:, None].to(tl.int64) * COLUMNS + outputs[None, :]
     tl.store(places_out, result, live[:, None] & (outputs < COLUMNS)[None, :])
 
@@ -152,7 +159,10 @@ def stream(
     input_scales: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """[parts, rows, outputs]; with `routes`, one row for each pair. With `input_scales`, `x` is FP8."""
+    """[parts, rows, outputs]; with `routes`, one row for each pair, weighted unless it is gated.
+
+    With `input_scales`, `x` is FP8.
+    """
     gpu = runtime.gpu()
     experts = 1 if routes is None else len(routes.counts)
     outputs = weight.outputs // experts
@@ -165,23 +175,25 @@ def stream(
         row_tile = tiles.row_tile(gpu, min(routes.weights.shape[1], 2 * runtime.ceil_div(rows, experts) + 4))
         blocks = min(rows, experts + rows // row_tile)
     steps = weight.inputs // weight.step
-    chosen = tiles.choose(gpu, weight.kind, weight.outputs, steps, weight.width, row_tile, may_split)
+    problem = tiles.Problem(weight.kind, outputs, steps, weight.width, row_tile, may_split, routes is not None)
+    chosen = tiles.choose(gpu, problem)
     out = x.new_empty(chosen.parts, rows, outputs // 2 if activation else outputs, dtype=dtype)
     runtime.launch(
         _streaming_gemm,
         (blocks * runtime.ceil_div(outputs, chosen.outputs), chosen.parts),
         *(x, weight.words, weight.row_scales, weight.group_scales, weight.zeros, out, input_scales),
-        *((None, None) if routes is None else (routes.counts, routes.pairs)),
+        *(routes or (None, None, None)),
         len(x),
         0 if routes is None else routes.pairs.shape[1],
         **layout(weight),
         OUTPUTS=outputs,
         EXPERTS=experts,
         ACTIVATION=activation,
-        BM=chosen.rows,
+        BM=row_tile,
         BN=chosen.outputs,
         PARTS=chosen.parts,
-        AHEAD=chosen.prefetch if routes is None else 0,
+        AHEAD=chosen.prefetch,
+        HASTY=chosen.hasty,
         num_warps=chosen.warps,
         num_stages=chosen.stages,
     )

@@ -8,8 +8,18 @@ from paceline.kernels.gemm.packing import PLANES
 from paceline.kernels.runtime import Gpu, ceil_div, power_of_two
 
 
-class Tiles(NamedTuple):
+class Problem(NamedTuple):
+    kind: Kind
+    outputs: int
+    steps: int
+    width: int
     rows: int
+    """The row tile."""
+    may_split: bool
+    routed: bool
+
+
+class Tiles(NamedTuple):
     outputs: int
     parts: int
     """Programs that share one tile's inputs, each leaving a partial sum."""
@@ -17,6 +27,8 @@ class Tiles(NamedTuple):
     stages: int
     prefetch: int
     """Steps of weights requested before the kernel's inputs are ready."""
+    hasty: bool = False
+    """Whether the next kernel may be launched at this one's start, not near its end."""
 
 
 def row_tile(gpu: Gpu, rows: int) -> int:
@@ -24,13 +36,14 @@ def row_tile(gpu: Gpu, rows: int) -> int:
 
 
 @cache
-def choose(gpu: Gpu, kind: Kind, outputs: int, steps: int, width: int, rows: int, may_split: bool) -> Tiles:
-    """`rows` is the row tile; `outputs` counts those of every expert at work."""
-    tile = 128 if rows >= 32 and outputs >= 4096 else 64
+def choose(gpu: Gpu, problem: Problem) -> Tiles:
+    kind, outputs, steps, width, rows, may_split, routed = problem
+    tile = 128 if rows >= 32 and (outputs >= 4096 or routed) else 64
     programs = ceil_div(outputs, tile)
-    wanted = gpu.processors * (3 if tile == 64 else 2 if rows <= 64 else 1)
-    parts = max(1, min(wanted // programs, steps // 2, 8)) if may_split else 1
+    wanted = gpu.processors * (4 if tile == 64 else 2 if rows <= 64 else 1)
+    most = min(wanted // programs, steps // 2, 12) if may_split else 1
+    parts = max(count for count in range(1, max(most, 1) + 1) if steps % count == 0)
     stage_bytes = 2 * width * (tile + rows * PLANES[kind])
     stages = max(2, min(4 if kind != "fp8" else 6, gpu.shared_bytes // stage_bytes // (1 if rows > 32 else 2)))
-    ahead = min(steps // parts, (8 << 20) // (programs * parts * tile * width * 2))
-    return Tiles(rows, tile, parts, tile // 16, stages, ahead)
+    ahead = 0 if routed else min(steps // parts, (8 << 20) // (programs * parts * tile * width * 2))
+    return Tiles(tile, parts, tile // 16, stages, ahead)

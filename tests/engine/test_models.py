@@ -1,5 +1,7 @@
 """Every family equals transformers in float32, however its requests are batched, cut, cached or preempted."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from huggingface_hub import snapshot_download
@@ -15,6 +17,9 @@ VARIANTS = {
     "gemma4 with a tower": ("gemma4", {"wrapped": True}),
     "gemma4 spelled by layer": ("gemma4", {"per_layer_config": True}),
     "gemma4 with separate values": ("gemma4", {"attention_k_eq_v": False}),
+    "gemma4 with experts": ("gemma4_moe", {}),
+    "gemma4 with layer embeddings": ("gemma4_e2b", {}),
+    "qwen3 with experts": ("qwen3_moe", {}),
     "llama": ("llama", {}),
     "llama3": ("llama3", {}),
     "qwen3 with yarn": ("qwen3", {"rope_parameters": YARN}),
@@ -25,7 +30,7 @@ VARIANTS = {
 def model(request):
     if request.param == "smollm2":
         patterns = ["*.json", "*.safetensors"]
-        folder = tiny.Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+        folder = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
     else:
         folder = tiny.checkpoint(request.param)
     return folder, tiny.reference_model(folder)
@@ -41,7 +46,7 @@ def test_config_variants(variant):
 
 def test_alone_and_in_a_chunked_batch(model):
     folder, reference = model
-    harness = Harness(folder, max_num_batched_tokens=50, enable_prefix_caching=False)
+    harness = Harness(folder, max_num_batched_tokens=70, enable_prefix_caching=False)
     asked = prompts(1, 64, 65, 230)
     replies = harness.generate(*asked)
     for prompt, reply in zip(asked, replies, strict=True):

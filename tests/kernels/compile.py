@@ -17,6 +17,7 @@ from paceline.engine.loading import load
 from paceline.engine.startup import compile_kernels, make_step
 from paceline.kernels import runtime
 from paceline.kernels.runtime import Gpu
+from paceline.server.flags import read_launch
 
 KIB = 1024
 TARGETS = {
@@ -51,9 +52,7 @@ def kernels_for(name, config):
 
 
 def main(names, *flags):
-    from paceline.server.flags import read_settings
-
-    config, too_large = read_settings(list(flags)).engine, 0
+    config, too_large = read_launch(flags, {}).settings.engine, 0
     for name in TARGETS if names == "all" else names.split(","):
         kernels = kernels_for(name, config)
         print(f"{name}: {len(kernels)} kernels, at most {max(k.metadata.shared for k in kernels) / KIB:.0f} KiB")

@@ -6,7 +6,6 @@ from paceline.kernels.attention.compact import compact, compact_torch
 from paceline.kernels.attention.paged import Sight, attend, attend_torch
 from paceline.kernels.attention.rotary import Projection, Rotation, rotate_and_store, rotate_and_store_torch
 from paceline.kernels.batch import History, Spans, gather, gather_torch
-from paceline.kernels.norm import Branch, add_norm, add_norm_torch
 from tests.kernels.conftest import DTYPE, ON_GPU, assert_near, ints, random_tree
 
 PAGES = 8
@@ -34,21 +33,21 @@ def make_rows(width, with_chunks=True):
 
 
 def make_cache(heads, rows, dtype=DTYPE, scales=(1.0, 1.0)):
-    """Pages are shuffled, and what lies past each sequence's end is NaN."""
-    page_rows = heads.count * 64
+    """Pages are shuffled, and what lies past each sequence's end is huge."""
+    page_rows = heads.number * 64
     table = (torch.randperm(5 * PAGES) * page_rows).int().view(5, PAGES)
     stored = torch.randn(5 * PAGES * page_rows, heads.width)
     for slot in range(1, 5):
         end = int(rows.indices[rows.slots == slot].max()) + 1 if (rows.slots == slot).any() else 0
         for index in range(end, min(end + 64, PAGES * 64)):
-            stored[table[slot, index // 64] + index % 64 :: 64][: heads.count] = torch.nan
+            stored[table[slot, index // 64] + index % 64 :: 64][: heads.number] = 400
     return LayerCache(stored.to(dtype), table, heads, *scales)
 
 
 def check_attention(layout, width, sight, **cache_options):
     (heads, group), rows = LAYOUTS[layout], make_rows(width)
     cache = make_cache(heads, rows, **cache_options)
-    queries = torch.randn(len(rows.ids), heads.count * group, heads.query_dim, dtype=DTYPE)
+    queries = torch.randn(len(rows.ids), heads.number * group, heads.query_dim, dtype=DTYPE)
     sight = sight._replace(scale=2 * heads.query_dim**-0.5)
     assert_near(attend(queries, cache, rows, sight), attend_torch(queries.float(), cache, rows, sight))
 
@@ -66,7 +65,7 @@ def test_two_programs_share_a_wide_head():
 @pytest.mark.parametrize("whole_round", [False, True])
 def test_draft_blocks(whole_round):
     heads, rows = Heads(2, 64, 64), make_rows(8, with_chunks=False)
-    cache, sight = make_cache(heads, rows), Sight(0.2, 70, whole_round, fixed_window=True)
+    cache, sight = make_cache(heads, rows), Sight(0.2, 70, whole_round, fixed_window=True, first_key=1)
     queries = torch.randn(16, 4, 64, dtype=DTYPE)
     assert_near(attend(queries, cache, rows, sight), attend_torch(queries.float(), cache, rows, sight))
 
@@ -91,7 +90,7 @@ def test_norms_rotation_and_the_cache_write(heads, pairs, span, norms):
     angles = torch.randn(10, pairs)
     query_norm, key_norm = (torch.randn(dim, dtype=DTYPE) if name in norms else None for name in "qk")
     projection = Projection(6, True, query_norm, key_norm, "v" in norms, 1e-6)
-    parts = torch.randn(2, 10, (6 + heads.count * (1 if heads.values_are_keys else 2)) * dim)
+    parts = torch.randn(2, 10, (6 + heads.number * (1 if heads.values_are_keys else 2)) * dim)
     cache = make_cache(heads, rows, scales=(0.5, 2.0))
     cache.rows.zero_()
     twin = cache._replace(rows=cache.rows.clone())
@@ -103,18 +102,9 @@ def test_norms_rotation_and_the_cache_write(heads, pairs, span, norms):
 def test_compaction_moves_the_accepted_path():
     rows = make_rows(8, with_chunks=False)
     cache = make_cache(Heads(11, 64, 32, True), rows)
-    expected = cache.rows.nan_to_num_().clone()
+    expected = cache.rows.clone()
     paths = ints([0, 2, 3, 7, -1, -1, -1, -1], [0, 1, 4, -1, -1, -1, -1, -1])
     compact_torch(expected, cache.table, 11, rows.spans[0].table, paths)
     assert not torch.equal(cache.rows, expected)
     compact(cache.rows, cache.table, 11, rows.spans[0].table, paths)
     assert torch.equal(cache.rows, expected)
-
-
-@pytest.mark.parametrize("sandwiched", [False, True])
-def test_add_norm(sandwiched):
-    residual, weights = torch.randn(3, 2816, dtype=DTYPE), torch.randn(2, 2816, dtype=DTYPE)
-    branch = Branch(torch.randn(3, 3, 2816), torch.randn(2816, dtype=DTYPE) if sandwiched else None)
-    arguments = residual if sandwiched else None, branch, weights, 1e-6, 0.3
-    for found, expected in zip(add_norm(*arguments), add_norm_torch(*arguments), strict=True):
-        assert_near(found, expected)

@@ -23,6 +23,8 @@ class Speculation(Struct, kw_only=True, frozen=True):
 class EngineConfig(Struct, kw_only=True, frozen=True):
     model: str
     revision: str | None = None
+    tokenizer: str | None = None
+    """A folder or hub name; None for the model's own."""
     hf_overrides: dict[str, Any] = {}
     load_format: Literal["auto", "dummy"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"

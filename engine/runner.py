@@ -54,7 +54,7 @@ class Runner:
         if self.graphs and graphed:
             self.graphs.capture(shape)
         launched = Launched(plan, Moment(self._device))
-        upload_into(self.step.inputs, _inputs(plan, shape), np.int32)
+        upload_into(self.step.inputs, step_inputs(plan, shape), np.int32)
         phases = self.graphs.replay(shape) if self.graphs and graphed else self.step(shape)
         if fill_masks:
             self._mask(phases, fill_masks)
@@ -114,7 +114,7 @@ class Runner:
         launched.results = Download(tensors, self._device)
 
 
-def _inputs(plan: Plan, shape: Shape) -> list[int]:
+def step_inputs(plan: Plan, shape: Shape) -> list[int]:
     spans, row = [], shape.rounds * shape.width
     end_row = row + shape.chunk_rows
     for run, start, end in plan.chunks:

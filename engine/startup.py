@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 import torch
 
+from paceline.engine import hub
 from paceline.engine.budget import WORTHWHILE_ROWS, NodeBudget
 from paceline.engine.cache.pages import PagePool, slab_bytes
 from paceline.engine.cache.sequence import most_pages, pages_for
@@ -95,7 +96,9 @@ def assemble(config: EngineConfig, loaded: Loaded) -> tuple[Engine, Ready]:
             _capture(runner, budget, caches.device)
 
     scheduler = Scheduler(config, pool, budget, loaded.drafter.cache_rows if loaded.drafter else 0)
-    engine = Engine(scheduler, runner, budget, RuleBook(loaded.folder, model.vocab_size))
+    rules = RuleBook(hub.fetch(config.tokenizer) if config.tokenizer else loaded.folder, model.vocab_size)
+    rules.warm()
+    engine = Engine(scheduler, runner, budget, rules)
     _generate_once(engine, longest)
     return engine, Ready(
         max_model_len=longest, vocab_size=model.vocab_size, page_tokens=PAGE_TOKENS, cache_tokens=cache_tokens

@@ -21,7 +21,8 @@ class ServedModel:
         config = read_config(folder, engine.hf_overrides)
         self._prompter = None
         if not settings.skip_tokenizer_init:
-            self._prompter = Prompter(fetch(settings.tokenizer) if settings.tokenizer else folder, config, settings)
+            other = settings.engine.tokenizer
+            self._prompter = Prompter(fetch(other) if other else folder, config, settings)
         self.vocabulary = Vocabulary(self._prompter.tokenizer) if self._prompter else None
 
         own = _read_generation_config(folder)

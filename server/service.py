@@ -99,6 +99,8 @@ class Service:
         """Submits `n` choices for each fitted prompt. `markers` are special tokens that a parser must still see."""
         self.engine.admit(request.n * len(prompts))
         self._check_copies(request, prompts, rules)
+        if request.min_tokens and rules and rules.grammar:
+            raise RequestError("min_tokens cannot be used with structured output, which decides the end.", "min_tokens")
         vocabulary = self.model.vocabulary
         hidden = vocabulary.special_ids - markers if vocabulary and request.skip_special_tokens else frozenset()
         salt = request.cache_salt if request.cache_prompt else secrets.token_hex()

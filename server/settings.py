@@ -51,8 +51,6 @@ class ServerSettings(Struct, kw_only=True, frozen=True):
     """0 turns the periodic log line off."""
     access_log: bool = True
 
-    tokenizer: str | None = None
-    """A folder or hub name; None for the model's own."""
     skip_tokenizer_init: bool = False
     generation_config: str = "auto"
     """Where sampling defaults come from: `auto` (the checkpoint), `vllm` (nowhere) or a folder."""

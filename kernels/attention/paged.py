@@ -223,7 +223,8 @@ def _attend_spans(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight, 
     heads, query_heads = cache.heads, queries.shape[1]
     group = query_heads // heads.number
     is_round = spans.ancestors is not None
-    chosen = tiles.choose(runtime.gpu(), heads, spans.longest * group if is_round else 1 << 10)
+    problem = tiles.Problem(heads, spans.longest * group if is_round else 0, sight.window != NO_WINDOW)
+    chosen = tiles.choose(runtime.gpu(), problem)
     shares = 2 if chosen.halves else 1
     programs = runtime.ceil_div(spans.longest * group, chosen.rows) * shares
     busy = heads.number * (programs * len(spans.table) if is_round else programs)

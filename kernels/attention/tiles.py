@@ -7,6 +7,13 @@ from paceline.kernels.attention.cache import Heads
 from paceline.kernels.runtime import Gpu, power_of_two
 
 
+class Problem(NamedTuple):
+    heads: Heads
+    rows: int
+    """The (token, query head) pairs of one round that share a key head; 0 for prompt chunks."""
+    windowed: bool
+
+
 class Tiles(NamedTuple):
     rows: int
     keys: int
@@ -20,8 +27,8 @@ class Tiles(NamedTuple):
 
 
 @cache
-def choose(gpu: Gpu, heads: Heads, rows: int) -> Tiles:
-    """`rows` counts the (token, query head) pairs of one sequence that share a key head."""
+def choose(gpu: Gpu, problem: Problem) -> Tiles:
+    heads, rows = problem.heads, problem.rows or 128
     roomy = gpu.shared_bytes > 200_000
     widest = 128 if roomy and heads.value_dim <= 256 else 64 if roomy or heads.value_dim <= 256 else 16
     tile = min(max(power_of_two(rows), 16), widest)

@@ -33,9 +33,9 @@ TARGETS = {
 }
 
 
-def pretend(name):
-    gpu = TARGETS[name]
-    target = GPUTarget(gpu.backend, gpu.capability if gpu.backend == "cuda" else name, 64 if name == "gfx942" else 32)
+def impersonate(gpu):
+    amd = {110: ("gfx1100", 32), 94: ("gfx942", 64)}
+    target = GPUTarget(gpu.backend, *(amd[gpu.capability] if gpu.backend == "hip" else (gpu.capability, 32)))
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: target, get_current_device=lambda: target, get_current_stream=lambda _: 0
@@ -45,7 +45,7 @@ def pretend(name):
 
 
 def kernels_for(name, config):
-    pretend(name)
+    impersonate(TARGETS[name])
     loaded = load(msgspec.structs.replace(config, load_format="dummy"), torch.device("meta"), torch.bfloat16)
     step, budget = make_step(config, loaded, 4096)
     return compile_kernels(step, budget, loaded.model.embedding, load=False)

@@ -2,7 +2,7 @@ from collections.abc import Callable
 from typing import Any
 
 from paceline.engine.errors import StartupError
-from paceline.engine.models import gemma4, llama
+from paceline.engine.models import gemma4, llama, qwen3_5
 from paceline.engine.models.base import Model
 from paceline.engine.weights.scope import Scope
 
@@ -12,6 +12,10 @@ FAMILIES: dict[str, Callable[[Scope, dict[str, Any]], Model]] = {
     "llama": llama.load,
     "qwen3": llama.load,
     "qwen3_moe": llama.load,
+    "qwen3_5": qwen3_5.load,
+    "qwen3_5_text": qwen3_5.load,
+    "qwen3_5_moe": qwen3_5.load,
+    "qwen3_5_moe_text": qwen3_5.load,
 }
 
 

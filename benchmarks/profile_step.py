@@ -5,6 +5,7 @@
 Kernels overlap, so each is charged the time from the end of the one before it to its own end.
 """
 
+import itertools
 import json
 import logging
 import sys
@@ -26,7 +27,7 @@ def profile(rig: Rig, graph: torch.cuda.CUDAGraph) -> dict[str, list[float]]:
     events.sort(key=lambda event: event["ts"] + event["dur"])
     events = events[len(events) // 2 :]
     times = defaultdict(list)
-    for before, event in zip(events, events[1:], strict=False):
+    for before, event in itertools.pairwise(events):
         name = f"{event['name'][:40]} {event['args']['grid']}"
         name += f" after {before['name'][:14]}" if "gemm" in name or "nvjet" in name else ""
         times[name].append(event["ts"] + event["dur"] - before["ts"] - before["dur"])

@@ -27,7 +27,9 @@ class Load(NamedTuple):
     def read(cls, text: str) -> "Load":
         count, width, context = re.fullmatch(r"(\d+)(?:x(\d+))?@(\d+)", text).groups()
         rows = int(count)
-        return cls(Shape(rows, int(width)) if width else Shape(0, 1, False, 1, rows, rows), int(context))
+        return cls(
+            Shape(rows, int(width)) if width else Shape(0, 1, False, 1, rows, rows, int(context) + rows), int(context)
+        )
 
 
 def read_config(flags: list[str]) -> EngineConfig:
@@ -64,7 +66,7 @@ class Rig:
 
     def capture(self) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin()
+        graph.capture_begin(self.engine.runner.graphs._pool)
         try:
             list(self.step(self._load.shape))
         finally:

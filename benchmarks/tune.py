@@ -23,6 +23,7 @@ from paceline.kernels.attention import tiles as attention
 from paceline.kernels.gemm import tiles as gemm
 from tests.kernels.compile import impersonate
 
+SKIPPED = (18432, 9216, 262144)
 overrides: dict[tuple, tuple] = {}
 seen: dict[tuple, tuple] = {}
 
@@ -38,27 +39,39 @@ def intercept(module) -> None:
 
 def candidates(problem, default) -> Iterator[tuple]:
     if isinstance(problem, gemm.Problem):
-        shapes = [(64, 4), (128, 4), (128, 8)] if problem.rows <= 32 else [(128, 4), (128, 8), (256, 8)]
+        shapes = [(64, 4), (128, 4), (128, 8)] if problem.rows <= 32 else [(64, 4), (128, 4), (128, 8), (256, 8)]
         for outputs, warps in shapes:
             programs = -(-problem.outputs // outputs)
             divisors = [parts for parts in range(1, 13 if problem.may_split else 2) if problem.steps % parts == 0]
             for parts in sorted(divisors, key=lambda parts: abs(programs * parts * outputs / 26000 - 1))[:3]:
-                for stages in (3, 4, 6) if problem.kind != "nvfp4" else (3, 4) if problem.rows < 128 else (2, 3):
+                for stages in (3, 4, 5, 7) if problem.rows <= 32 else (2, 3, 4):
                     ahead = min(default.prefetch, problem.steps // parts)
                     yield default._replace(outputs=outputs, warps=warps, parts=parts, stages=stages, prefetch=ahead)
     else:
-        shapes = [(max(default.rows, 16), 4), (max(default.rows, 16), 8)] if default.rows < 64 else [(64, 4), (128, 8)]
-        for (rows, warps), keys, stages, copies in itertools.product(shapes, (32, 64), (2, 3, 5), (False, True)):
-            yield default._replace(rows=rows, warps=warps, keys=keys, stages=stages, copy_engine=copies)
+        rows = runtime.power_of_two(min(problem.rows or 128, 128))
+        shapes = [
+            (tile, warps) for tile, warps in [(16, 4), (32, 4), (32, 8), (64, 4), (128, 8)] if tile <= max(rows, 16)
+        ]
+        for (rows, warps), (keys, stages), copies in itertools.product(
+            shapes[-4:], [(16, 7), (32, 3), (32, 5), (32, 7), (64, 3), (64, 5)], (False, True)
+        ):
+            halves = problem.heads.value_dim > 256 and rows > 32
+            if 2 * (rows + stages // 2 * keys) * problem.heads.width < 300_000:
+                yield attention.Tiles(rows, keys, halves, warps, stages, default.programs, copies)
 
 
 def refinements(problem, best) -> Iterator[tuple]:
     if isinstance(problem, gemm.Problem):
-        for ahead in {min(ahead, problem.steps // best.parts) for ahead in (0, 1, 2, 4, 8) if not problem.routed}:
+        for ahead in {min(ahead, problem.steps // best.parts) for ahead in (0, 2, 4) if not problem.routed}:
             yield best._replace(prefetch=ahead)
         yield best._replace(hasty=not best.hasty)
+        yield best._replace(stagger=not best.stagger)
     else:
-        yield from (best._replace(programs=int(best.programs * factor)) for factor in (0.5, 1.1, 2.1, 4))
+        yield from (best._replace(programs=int(best.programs * factor)) for factor in (1.1, 2.1))
+
+
+def _worth_tuning(problem) -> bool:
+    return not isinstance(problem, gemm.Problem) or problem.outputs not in SKIPPED
 
 
 def problems(step, text: str) -> list[tuple]:
@@ -66,7 +79,7 @@ def problems(step, text: str) -> list[tuple]:
     with runtime.compiling(load=False):
         list(step(Load.read(text.lstrip("ga")).shape))
     kinds = {"g": gemm.Problem, "a": attention.Problem}.get(text[0], tuple)
-    return [problem for problem in seen if isinstance(problem, kinds)]
+    return [problem for problem in seen if isinstance(problem, kinds) and _worth_tuning(problem)]
 
 
 def compile_share(gpu, loads: str, flags: list[str], share: int, shares: int) -> None:
@@ -117,7 +130,7 @@ def main(loads: str, *flags: str) -> None:
             overrides[problem] = finer[0][1]
             before = next((time for time, tiles in times if tiles == seen[problem]), float("nan"))
             print(tuple(problem), f"{before:.3f}", tuple(seen[problem]))
-            for ranked in (times[:6], finer):
+            for ranked in (times[:8], finer):
                 print("   ", "  ".join(f"{time:.3f} {tuple(map(int, tiles))}" for time, tiles in ranked), flush=True)
 
 

@@ -29,9 +29,11 @@ def _serve(config: EngineConfig, commands: zmq.Socket[bytes], send: Callable[[Ev
     import torch  # slow, so it comes after the watch on the parent is set
 
     from paceline.engine.startup import start
+    from paceline.kernels import runtime
 
     torch.set_grad_enabled(False)
     engine, ready = start(config)
+    runtime.report_compiles(lambda kernel: logger.warning("A request waited for a kernel to compile: %s", kernel))
     gc.freeze()
     send(ready)
     decode = msgspec.msgpack.Decoder(Command).decode

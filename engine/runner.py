@@ -72,7 +72,7 @@ class Runner:
         rounds_rows = padded.rounds * padded.width
         rows = max(runtime.power_of_two(rounds_rows + exact.chunk_rows), 32)
         if len(lengths) >= GRAPHED_CHUNKS or rows > WORTHWHILE_ROWS:
-            return exact, False
+            return exact._replace(context=max(chunk.end for chunk in plan.chunks)), False
         rows -= rounds_rows
         return padded._replace(chunks=GRAPHED_CHUNKS, chunk_rows=rows, longest_chunk=rows), True
 

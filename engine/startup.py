@@ -134,7 +134,8 @@ def compile_kernels(step: Step, budget: NodeBudget, embedding: torch.Tensor, loa
     rounds = {*budget.shapes(), *((count, 1) for count in budget.counts)}
     shapes = [Shape(count, width, masked=(count, width) == (1, 1)) for count, width in rounds] + [Shape(1)]
     chunk_rows = [1 << power for power in range(3, 10)] + [4 * WORTHWHILE_ROWS]
-    shapes += [Shape(0, 1, False, 1, rows, rows) for rows in chunk_rows] + [Shape(0, 1, False, 8, 64, 8)]
+    shapes += [Shape(0, 1, False, 1, rows, rows) for rows in chunk_rows]
+    shapes += [Shape(0, 1, False, 1, 8, 8, context=1 << power) for power in range(10, 21)]
     with runtime.compiling(load) as kernels:
         for shape in shapes:
             _rehearse(step, shape)
@@ -159,7 +160,9 @@ def _cache_bytes(config: EngineConfig, step: Step, budget: NodeBudget, device: t
     # Graphs keep their scratch memory apart from that of steps with long chunks.
     widest = Shape(*max(budget.shapes(), key=lambda shape: (shape[0] * shape[1], shape[1])))
     tokens = config.max_num_batched_tokens
-    needed = scratch(widest) + scratch(widest._replace(chunks=1, chunk_rows=tokens, longest_chunk=tokens))
+    needed = scratch(widest) + scratch(
+        widest._replace(chunks=1, chunk_rows=tokens, longest_chunk=tokens, context=tokens)
+    )
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     return min(int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(), free - GIB) - needed

@@ -32,6 +32,8 @@ class Shape(NamedTuple):
     chunks: int = 0
     chunk_rows: int = 0
     longest_chunk: int = 0
+    context: int = 0
+    """The furthest end of a chunk; 0 in a graph."""
 
 
 class Outcome(NamedTuple):
@@ -59,7 +61,9 @@ class Step:
         table = self.inputs[: 4 * shape.chunks].view(-1, 4)
         slots, trusted = self.inputs[4 * MAX_CHUNKS :][: 2 * shape.rounds].view(2, -1)
         verified = shape.rounds * shape.width
-        chunks = Spans(table, verified, shape.chunk_rows, shape.longest_chunk) if shape.chunks else None
+        chunks = (
+            Spans(table, verified, shape.chunk_rows, shape.longest_chunk, None, shape.context) if shape.chunks else None
+        )
         history, sampler = self.slots.history, self.slots.sampler
 
         tree = self._draft(slots, trusted, shape.width) if shape.rounds else None

@@ -50,6 +50,8 @@ class Spans(NamedTuple):
     longest: int
     ancestors: Tensor | None = None
     """For rounds; a chunk is plainly causal."""
+    context: int = 0
+    """The furthest end of a chunk, where the step is not a graph and so may depend on it."""
 
 
 class Rows(NamedTuple):

@@ -16,12 +16,13 @@ def await_inputs(EARLY: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor, size: tl.tensor) -> None:
-    """Starts moving `size` bytes at each pointer into L2. Needs sm90, and multiples of 16."""
+def prefetch(pointer: tl.tensor, size: tl.tensor) -> None:
+    """Starts moving `size` bytes into L2. Needs sm90, and multiples of 16."""
     tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0",
-        "=r,l,r",
-        [pointers, size],
+        """{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;
+        @first cp.async.bulk.prefetch.L2.global [$1], $2; }""",
+        "=&r,l,r",
+        [pointer, size],
         dtype=tl.int32,
         is_pure=False,
         pack=1,

@@ -101,6 +101,11 @@ def compiling(load: bool = True) -> Iterator[list[Any]]:
             list(pool.map(lambda kernel: (torch.cuda.set_device(device), kernel.run), kernels))  # type: ignore[func-returns-value]
 
 
+def report_compiles(report: Callable[[str], None]) -> None:
+    """Calls `report` with the name of each kernel that is compiled from now on."""
+    triton.knobs.runtime.jit_post_compile_hook = lambda *, repr, **_: report(repr)
+
+
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
 

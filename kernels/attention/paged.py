@@ -10,12 +10,13 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from paceline.kernels import runtime
-from paceline.kernels.attention import tiles
+from paceline.kernels.attention import tiles, wide
 from paceline.kernels.attention.cache import PAGE, LayerCache, locate, locate_torch
 from paceline.kernels.batch import Rows, Spans, load_span
 from paceline.kernels.device import await_inputs
 
 NO_WINDOW = 1 << 30
+LOG2_E = 1.4426950408889634
 MAX_SPLITS = 32
 LEAST_KEYS_IN_SPLIT = tl.constexpr(64)
 
@@ -220,49 +221,55 @@ def attend(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight) -> Tens
 
 
 def _attend_spans(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight, spans: Spans, out: Tensor) -> None:
-    heads, query_heads = cache.heads, queries.shape[1]
-    group = query_heads // heads.number
-    is_round = spans.ancestors is not None
-    problem = tiles.Problem(heads, spans.longest * group if is_round else 0, sight.window != NO_WINDOW)
-    chosen = tiles.choose(runtime.gpu(), problem)
+    gpu, heads, group = runtime.gpu(), cache.heads, queries.shape[1] // cache.heads.number
+    is_round, scale = spans.ancestors is not None, sight.scale * cache.key_scale * LOG2_E
+    chosen = tiles.choose(
+        gpu, tiles.Problem(heads, spans.longest * group if is_round else 0, sight.window != NO_WINDOW)
+    )
     shares = 2 if chosen.halves else 1
     programs = runtime.ceil_div(spans.longest * group, chosen.rows) * shares
-    busy = heads.number * (programs * len(spans.table) if is_round else programs)
-    splits = max(1, min(chosen.programs // busy, MAX_SPLITS, runtime.ceil_div(sight.window, 64) + 1))
-    if not is_round and spans.rows > 4 * spans.longest:
-        splits = 1
+    as_gemms = spans.context and heads.value_dim > 256 and sight == Sight(sight.scale) and gpu.shared_bytes > 200_000
+    if as_gemms:
+        splits = min(wide.key_splits(spans), MAX_SPLITS)
+    else:
+        busy = heads.number * programs * (len(spans.table) if is_round else runtime.ceil_div(spans.rows, spans.longest))
+        splits = max(1, min(chosen.programs // busy, MAX_SPLITS, runtime.ceil_div(sight.window, 64) + 1))
 
-    values = keys = cache.rows
-    if chosen.copy_engine:
-        values = TensorDescriptor.from_tensor(cache.rows, [chosen.keys, heads.value_dim // shares])
-        keys = TensorDescriptor.from_tensor(cache.rows, [chosen.keys, heads.key_dim])
     target, log_sums = out, None
     if splits > 1:
-        target = out.new_empty(spans.rows * query_heads, splits, heads.value_dim)
-        log_sums = out.new_empty(spans.rows * query_heads, splits, dtype=torch.float32)
-    runtime.launch(
-        _attend,
-        (programs, heads.number * splits, len(spans.table)),
-        *(queries, values, keys, cache.table, spans.table, rows.positions, spans.ancestors, target, log_sums),
-        *(cache.table.stride(0), sight.scale * cache.key_scale * 1.4426950408889634, cache.value_scale),
-        *(sight.window, int(sight.whole_round), int(sight.fixed_window), sight.first_key, splits, spans.first),
-        HEADS=heads.number,
-        GROUP=group,
-        VALUE_DIM=heads.value_dim,
-        KEY_DIM=heads.key_dim,
-        SHARED=heads.values_are_keys,
-        BM=chosen.rows,
-        BN=chosen.keys,
-        SHARES=shares,
-        num_warps=chosen.warps,
-        num_stages=chosen.stages,
-    )
+        target = out.new_empty(spans.rows * queries.shape[1], splits, heads.value_dim)
+        log_sums = out.new_empty(target.shape[:2], dtype=torch.float32)
+    if as_gemms:
+        wide.attend_wide(queries, cache, spans, scale, target, log_sums)
+    else:
+        values = keys = cache.rows
+        if chosen.copy_engine:
+            values = TensorDescriptor.from_tensor(cache.rows, [chosen.keys, heads.value_dim // shares])
+            keys = TensorDescriptor.from_tensor(cache.rows, [chosen.keys, heads.key_dim])
+        runtime.launch(
+            _attend,
+            (programs, heads.number * splits, len(spans.table)),
+            *(queries, values, keys, cache.table, spans.table, rows.positions, spans.ancestors, target, log_sums),
+            *(cache.table.stride(0), scale, cache.value_scale),
+            *(sight.window, int(sight.whole_round), int(sight.fixed_window), sight.first_key, splits, spans.first),
+            HEADS=heads.number,
+            GROUP=group,
+            VALUE_DIM=heads.value_dim,
+            KEY_DIM=heads.key_dim,
+            SHARED=heads.values_are_keys,
+            BM=chosen.rows,
+            BN=chosen.keys,
+            SHARES=shares,
+            num_warps=chosen.warps,
+            num_stages=chosen.stages,
+        )
     if splits > 1:
+        padded = runtime.power_of_two(max(splits, 4))
         runtime.launch(
             _merge_splits,
             (len(target),),
             *(target, log_sums, out[spans.first :], splits),
             DIM=heads.value_dim,
-            SPLITS=8 if splits <= 8 else MAX_SPLITS,
-            num_warps=2 if splits <= 8 else 4,
+            SPLITS=padded,
+            num_warps=min(max(padded * heads.value_dim // 2048, 1), 8),
         )

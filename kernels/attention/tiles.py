@@ -35,4 +35,6 @@ def choose(gpu: Gpu, problem: Problem) -> Tiles:
     keys, stages = 64, 3
     while 2 * (tile * heads.query_dim + (stages - 1) * keys * heads.width) > gpu.shared_bytes * 0.9:
         keys, stages = (keys // 2, stages) if keys > 16 else (keys, stages - 1)
+    if tile <= 32 and roomy:
+        keys, stages = 32, 5
     return Tiles(tile, keys, heads.value_dim > 256 and tile > 32, 8 if tile == 128 else 4, stages, gpu.processors)

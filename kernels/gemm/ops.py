@@ -34,7 +34,7 @@ def matmul_torch(x: Tensor, weight: Weight) -> Tensor:
 @defined_by(matmul_torch)
 def matmul(x: Tensor, weight: Weight) -> Tensor:
     if _streams(x, weight):
-        return stream(x, weight, may_split=True)
+        return stream(x, weight, may_split=True, dtype=x.dtype)
     return bulk.multiply(bulk.prepare(x, weight), weight, x.dtype)[None]
 
 

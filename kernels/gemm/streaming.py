@@ -58,6 +58,7 @@ def _streaming_gemm(
     PARTS: tl.constexpr,
     AHEAD: tl.constexpr,
     HASTY: tl.constexpr,
+    STAGGER: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     STEP: tl.constexpr = WIDTH * PLANES
@@ -73,13 +74,10 @@ def _streaming_gemm(
     weight_rows = outputs if OUTPUTS % BN == 0 else outputs % OUTPUTS
 
     if EARLY:
-        if AHEAD > 0:
-            if KIND == "plain" or KIND == "fp8":
-                ahead = weight_rows.to(tl.int64) * (STEPS * WIDTH) + first * WIDTH
-            else:
-                ahead = ((weight_rows // TILE_ROWS).to(tl.int64) * STEPS + first) * (TILE_ROWS * WIDTH)
-                ahead += weight_rows % TILE_ROWS * (AHEAD * WIDTH)
-            prefetch(Words + ahead, AHEAD * WIDTH * 2)
+        if AHEAD > 0 and OUTPUTS % BN == 0:  # a tile of rows is contiguous, in either layout
+            for piece in tl.static_range(BN // TILE_ROWS):
+                ahead = ((tile * (BN // TILE_ROWS) + piece).to(tl.int64) * STEPS + first) * (TILE_ROWS * WIDTH)
+                prefetch(Words + ahead, AHEAD * TILE_ROWS * WIDTH * 2)
         tl.extra.cuda.gdc_wait()
         if HASTY:
             tl.extra.cuda.gdc_launch_dependents()
@@ -107,7 +105,7 @@ def _streaming_gemm(
     if InputScales is None:
         inputs = X + x_rows[None, :].to(tl.int64) * (STEPS * STEP) + tl.arange(0, WIDTH)[:, None]
         for taken in range(STEPS // PARTS):
-            step = first + taken
+            step = first + ((taken + tile) % (STEPS // PARTS) if STAGGER else taken)
             planes = load_planes(
                 Words, Scales, Zeros, weight_rows, step, KIND, STEPS, WIDTH, GROUPS, PLANES, PTX, X.dtype.element_ty
             )
@@ -194,6 +192,7 @@ def stream(
         PARTS=chosen.parts,
         AHEAD=chosen.prefetch,
         HASTY=chosen.hasty,
+        STAGGER=chosen.stagger,
         num_warps=chosen.warps,
         num_stages=chosen.stages,
     )

@@ -29,6 +29,7 @@ class Tiles(NamedTuple):
     """Steps of weights requested before the kernel's inputs are ready."""
     hasty: bool = False
     """Whether the next kernel may be launched at this one's start, not near its end."""
+    stagger: bool = False
 
 
 def row_tile(gpu: Gpu, rows: int) -> int:
@@ -38,7 +39,7 @@ def row_tile(gpu: Gpu, rows: int) -> int:
 @cache
 def choose(gpu: Gpu, problem: Problem) -> Tiles:
     kind, outputs, steps, width, rows, may_split, routed = problem
-    tile = 128 if rows >= 32 and (outputs >= 4096 or routed) else 64
+    tile = 128 if (rows >= 64 and (outputs >= 4096 or routed)) or outputs > 64 * 4 * gpu.processors else 64
     programs = ceil_div(outputs, tile)
     wanted = gpu.processors * (4 if tile == 64 else 2 if rows <= 64 else 1)
     most = min(wanted // programs, steps // 2, 12) if may_split else 1
@@ -46,4 +47,5 @@ def choose(gpu: Gpu, problem: Problem) -> Tiles:
     stage_bytes = 2 * width * (tile + rows * PLANES[kind])
     stages = max(2, min(4 if kind != "fp8" else 6, gpu.shared_bytes // stage_bytes // (1 if rows > 32 else 2)))
     ahead = 0 if routed else min(steps // parts, (8 << 20) // (programs * parts * tile * width * 2))
-    return Tiles(tile, parts, tile // 16, stages, ahead)
+    stages = 3 if tile == 128 and rows <= 16 else stages
+    return Tiles(tile, parts, 4 if rows <= 32 else tile // 16, stages, 0 * ahead, may_split)

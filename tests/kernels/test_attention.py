@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from paceline.kernels.attention import wide
 from paceline.kernels.attention.cache import Heads, LayerCache
 from paceline.kernels.attention.compact import compact, compact_torch
 from paceline.kernels.attention.paged import Sight, attend, attend_torch
@@ -21,10 +22,10 @@ LAYOUTS = {
 QUICK = list(LAYOUTS) if ON_GPU else ["64", "shared 128"]
 
 
-def make_rows(width, with_chunks=True):
+def make_rows(width, with_chunks=True, context=0):
     history = History(torch.randint(100, (5, PAGES * 64), dtype=torch.int32), ANCHORS.to(torch.ones(1).device))
     first = 2 * width
-    chunks = Spans(ints([3, first, 70, 250], [4, first + 70, 5, 0], [0, 0, 0, 0]), first, 75, 70)
+    chunks = Spans(ints([3, first, 70, 250], [4, first + 70, 5, 0], [0, 0, 0, 0]), first, 75, 70, None, context)
     arguments = history, ints(1, 2), random_tree(2, width), chunks if with_chunks else None
     rows = gather_torch(*arguments)
     found = gather(*arguments)
@@ -44,8 +45,8 @@ def make_cache(heads, rows, dtype=DTYPE, scales=(1.0, 1.0)):
     return LayerCache(stored.to(dtype), table, heads, *scales)
 
 
-def check_attention(layout, width, sight, **cache_options):
-    (heads, group), rows = LAYOUTS[layout], make_rows(width)
+def check_attention(layout, width, sight, context=0, **cache_options):
+    (heads, group), rows = LAYOUTS[layout], make_rows(width, context=context)
     cache = make_cache(heads, rows, **cache_options)
     queries = torch.randn(len(rows.ids), heads.number * group, heads.query_dim, dtype=DTYPE)
     sight = sight._replace(scale=2 * heads.query_dim**-0.5)
@@ -60,6 +61,12 @@ def test_trees_and_chunks(layout, width, window):
 
 def test_two_programs_share_a_wide_head():
     check_attention("shared 512", 8, Sight(0))
+
+
+@pytest.mark.parametrize("layout, scratch", [("512", 1 << 30), ("shared 512", 1 << 19)])
+def test_wide_heads_as_two_gemms(layout, scratch, monkeypatch):
+    monkeypatch.setattr(wide, "SCRATCH_BYTES", scratch)
+    check_attention(layout, 1, Sight(0), context=320)
 
 
 @pytest.mark.parametrize("whole_round", [False, True])

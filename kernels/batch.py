@@ -62,6 +62,8 @@ class Rows(NamedTuple):
     positions: Tensor
     """The same, except in a tree, where siblings share a position."""
     spans: list[Spans]
+    reach: Tensor | None = None
+    """If chunks hold images: the last key that each row may see, in layers where an image sees all of itself."""
 
 
 def _allocate(round_slots: Tensor, tree: Tree | None, chunks: Spans | None) -> Rows:

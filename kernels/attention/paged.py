@@ -33,6 +33,12 @@ class Sight(NamedTuple):
     """All of a round's rows see the same `window` keys before it."""
     first_key: int = 0
     """A drafter whose rows need the state of the token before them has no row 0."""
+    whole_images: bool = False
+
+    def limits(self, rows: Rows, spans: Spans) -> Tensor:
+        """For a chunk, the last key that each row sees; for a round, the positions."""
+        widened = self.whole_images and spans.ancestors is None
+        return rows.reach if widened and rows.reach is not None else rows.positions
 
 
 def attend_torch(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight) -> Tensor:
@@ -48,7 +54,7 @@ def attend_torch(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight) -
             visible = keys > (torch.full_like(positions, base - 1) if sight.fixed_window else positions) - sight.window
             visible &= keys >= sight.first_key
             if spans.ancestors is None:
-                visible &= keys <= positions
+                visible &= keys <= sight.limits(rows, spans)[mine, None]
             else:
                 on_path = spans.ancestors[span, :, None] >> (keys - base).clamp(min=0) & 1 == 1
                 visible = torch.where(keys < base, visible, on_path | sight.whole_round)
@@ -89,7 +95,7 @@ def _attend(
     KeyCache: tl.tensor,
     Table: tl.tensor,
     SpanTable: tl.tensor,
-    Positions: tl.tensor,
+    Limits: tl.tensor,
     Ancestors: tl.tensor,
     Out: tl.tensor,
     LogSums: tl.tensor,
@@ -125,10 +131,10 @@ def _attend(
     row = (first + token).to(tl.int64) * (HEADS * GROUP) + head * GROUP + pairs % GROUP
     if Ancestors is None:
         position = base + token
-        end = tl.max(position) + 1
-        clear_end = tl.min(position) + 1
+        last = tl.load(Limits + first + token, count > 0, 0)
+        end, clear_end = tl.max(last) + 1, tl.min(last) + 1
     else:
-        position = tl.where(fixed_window != 0, base - 1, tl.load(Positions + first + token))
+        position = tl.where(fixed_window != 0, base - 1, tl.load(Limits + first + token))
         ancestors = tl.load(Ancestors + first + token) | -whole_round.to(tl.int64)
         end = base + count
         clear_end = base
@@ -172,7 +178,7 @@ def _attend(
             key = (at + keys)[None, :]
             visible = key > horizon[:, None]
             if Ancestors is None:
-                visible &= key <= position[:, None]
+                visible &= key <= last[:, None]
             else:
                 on_path = (ancestors[:, None] >> ((key - base) & 63).to(tl.int64) & 1) != 0
                 visible = tl.where(key < base, visible, on_path & (key < end))
@@ -249,7 +255,8 @@ def _attend_spans(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight, 
         runtime.launch(
             _attend,
             (programs, heads.number * splits, len(spans.table)),
-            *(queries, values, keys, cache.table, spans.table, rows.positions, spans.ancestors, target, log_sums),
+            *(queries, values, keys, cache.table, spans.table, sight.limits(rows, spans), spans.ancestors),
+            *(target, log_sums),
             *(cache.table.stride(0), scale, cache.value_scale),
             *(sight.window, int(sight.whole_round), int(sight.fixed_window), sight.first_key, splits, spans.first),
             HEADS=heads.number,

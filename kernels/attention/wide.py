@@ -114,10 +114,11 @@ def _mix(
     keys, dims = tl.arange(0, PAGE), tl.program_id(0) * VALUES + tl.arange(0, VALUES)
     total = tl.zeros((ROWS, VALUES), tl.float32)
     for page in range(start // PAGE, tl.cdiv(end, PAGE)):
-        tile, within = entries + page // (KEYS // PAGE) * ROWS, page % (KEYS // PAGE) * PAGE
+        key = tl.cast(page, tl.int32) * PAGE
+        tile, within = entries + key // KEYS * ROWS, key % KEYS
         weights = tl.load(Weights + tile[:, None] * KEYS + within + keys[None, :])
         weights *= tl.exp2(tl.load(Tops + tile) - top).to(weights.dtype)[:, None]
-        stored = locate(Table + slot * table_stride, page * PAGE) + head * PAGE
+        stored = locate(Table + slot * table_stride, key) + head * PAGE
         values = tl.load(Cache + stored * WIDTH + keys[:, None] * WIDTH + dims[None, :])
         total = tl.dot(weights, values.to(weights.dtype), total)
 

@@ -7,7 +7,7 @@ from paceline.kernels.attention.compact import compact, compact_torch
 from paceline.kernels.attention.paged import Sight, attend, attend_torch
 from paceline.kernels.attention.rotary import Projection, Rotation, rotate_and_store, rotate_and_store_torch
 from paceline.kernels.batch import History, Spans, gather, gather_torch
-from tests.kernels.conftest import DTYPE, ON_GPU, assert_near, ints, random_tree
+from tests.kernels.conftest import DTYPE, ON_GPU, assert_near, error, ints, random_tree
 
 PAGES = 8
 ANCHORS = ints(0, 190, 3, 0, 0)
@@ -57,6 +57,16 @@ def check_attention(layout, width, sight, context=0, **cache_options):
 @pytest.mark.parametrize("width, window", [(1, 1 << 30), (8, 100), (64, 64)])
 def test_trees_and_chunks(layout, width, window):
     check_attention(layout, width, Sight(0, window))
+
+
+def test_an_image_sees_all_of_itself():
+    rows = make_rows(1)
+    rows = rows._replace(reach=rows.positions.clone())
+    rows.reach[5:70] = rows.positions[69]
+    cache, queries = make_cache(Heads(2, 64, 64), rows), torch.randn(77, 8, 64, dtype=DTYPE)
+    expected = attend_torch(queries.float(), cache, rows, Sight(0.2, 100, whole_images=True))
+    assert_near(attend(queries, cache, rows, Sight(0.2, 100, whole_images=True)), expected)
+    assert error(attend(queries, cache, rows, Sight(0.2, 100)), expected) > 0.1
 
 
 def test_two_programs_share_a_wide_head():

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
+from msgspec import field
 from msgspec.structs import replace
 from torch import Tensor
 
@@ -33,7 +34,7 @@ class Qwen35Config(LlamaConfig, kw_only=True):
     linear_key_head_dim: int
     linear_value_head_dim: int
     linear_conv_kernel_dim: Literal[4] = 4
-    layer_types: list[Literal["full_attention", "linear_attention"]] = []  # type: ignore[assignment]
+    layer_types: list[Literal["full_attention", "linear_attention"]] = field(default_factory=list)  # type: ignore[assignment]
     full_attention_interval: int = 4
     partial_rotary_factor: float = 0.25
     intermediate_size: int = 0

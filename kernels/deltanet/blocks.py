@@ -12,6 +12,12 @@ import triton
 import triton.language as tl
 
 from paceline.kernels.batch import load_span
+from paceline.kernels.runtime import Gpu
+
+
+def reads_shared_memory(gpu: Gpu) -> bool:
+    """Whether the tensor cores take operands from there. If not, a warp has registers for less work."""
+    return gpu.at_least(90) and not gpu.at_least(120)
 
 
 @triton.jit
@@ -73,13 +79,16 @@ def respond(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    sums: tl.tensor,
+    kept: tl.tensor,
     solving: tl.tensor,
     reading: tl.tensor,
 ) -> tl.tuple:
-    """Deltas and outputs, [values, tokens]: that way round, each product's result is the next one's left operand."""
-    rounded, kept = state.to(keys.dtype), tl.exp(sums)[None, :]
-    errors = tl.trans(values).to(tl.float32) - tl.dot(rounded, tl.trans(keys)) * kept
-    out = tl.dot(rounded, tl.trans(queries)) * kept
-    deltas = tl.dot(errors.to(keys.dtype), tl.trans(solving))
+    """Deltas and outputs, [values, tokens]: that way round, each product's result is the next one's left operand.
+
+    `kept` is exp(G), the share of the state that is left at each token.
+    """
+    rounded = state.to(keys.dtype)
+    recalled = (tl.dot(rounded, tl.trans(keys)) * -kept[None, :]).to(keys.dtype)
+    deltas = tl.dot(recalled, tl.trans(solving), tl.dot(tl.trans(values), tl.trans(solving)))
+    out = tl.dot(rounded, tl.trans(queries)) * kept[None, :]
     return deltas, tl.dot(deltas.to(keys.dtype), tl.trans(reading), out)

@@ -7,7 +7,7 @@ import triton.language as tl
 from paceline.kernels import runtime
 from paceline.kernels.attention.cache import PAGE
 from paceline.kernels.batch import Spans, load_span
-from paceline.kernels.deltanet.blocks import count_blocks, couple, find_block, first_block, respond
+from paceline.kernels.deltanet.blocks import count_blocks, couple, find_block, first_block, reads_shared_memory, respond
 from paceline.kernels.deltanet.state import Memory, Tokens, find_heads, is_kept, own_slice, state_after, step_torch
 from paceline.kernels.device import await_inputs
 from paceline.kernels.limits import PAGE_TOKENS
@@ -29,7 +29,7 @@ def _solve_blocks(
     Gates: tl.tensor,
     SpanTable: tl.tensor,
     Couplings: tl.tensor,
-    Sums: tl.tensor,
+    Shares: tl.tensor,
     spans: tl.tensor,
     first_row: tl.tensor,
     KEY_HEADS: tl.constexpr,
@@ -45,16 +45,18 @@ def _solve_blocks(
         return
     places, dims = tl.arange(0, PAGE), tl.arange(0, DIM)[None, :]
     live, rows = offset + places < count, first + offset + places
-    at_queries, at_keys, _ = find_heads(Heads, rows[:, None], head, KEY_HEADS, VALUE_HEADS, DIM)
+    at_queries, at_keys, _ = find_heads(Heads, first + offset, places[:, None], head, KEY_HEADS, VALUE_HEADS, DIM)
     queries, keys = tl.load(at_queries + dims, live[:, None], 0.0), tl.load(at_keys + dims, live[:, None], 0.0)
     gates = Gates + rows * (2 * VALUE_HEADS) + head
     betas, sums = tl.load(gates, live, 0.0), tl.cumsum(tl.load(gates + VALUE_HEADS, live, 0.0), 0)
     solving, reading = couple(queries, keys, betas, sums, places[:, None] >= places[None, :])
     mine = (block * VALUE_HEADS + head).to(tl.int64)
-    couplings = Couplings + (mine * 2 * PAGE + places[:, None]) * PAGE + places[None, :]
+    couplings = Couplings + mine * (2 * PAGE * PAGE) + (places[:, None] * PAGE + places[None, :])
     tl.store(couplings, solving)
     tl.store(couplings + PAGE * PAGE, reading)
-    tl.store(Sums + mine * PAGE + places, sums)
+    # What is left of the state at each token, and of each token at the block's end.
+    tl.store(Shares + mine * (2 * PAGE) + places, tl.exp(sums))
+    tl.store(Shares + mine * (2 * PAGE) + PAGE + places, tl.exp(tl.min(sums) - sums))
 
 
 @triton.jit(do_not_specialize=["table_stride", "first_row"])
@@ -66,7 +68,7 @@ def _scan_blocks(
     table_stride: tl.tensor,
     SpanTable: tl.tensor,
     Couplings: tl.tensor,
-    Sums: tl.tensor,
+    Shares: tl.tensor,
     first_row: tl.tensor,
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
@@ -85,19 +87,19 @@ def _scan_blocks(
     for leg in range(2):  # as far as the last page boundary, then the rest
         end = tl.where(leg == 0, count // PAGE * PAGE, count)
         for block in range(start // PAGE, tl.cdiv(end, PAGE)):
-            offsets = block * PAGE + places[:, None]
-            live, rows = offsets < count, first + offsets
-            at_queries, at_keys, at_values = find_heads(Heads, rows, head, KEY_HEADS, VALUE_HEADS, DIM)
+            live, row = places[:, None] < count - block * PAGE, first + block * PAGE
+            at_queries, at_keys, at_values = find_heads(Heads, row, places[:, None], head, KEY_HEADS, VALUE_HEADS, DIM)
             queries, keys = tl.load(at_queries + dims, live, 0.0), tl.load(at_keys + dims, live, 0.0)
             values = tl.load(at_values + own[None, :], live, 0.0)
             mine = ((block_zero + block) * VALUE_HEADS + head).to(tl.int64)
-            couplings = Couplings + (mine * 2 * PAGE + places[:, None]) * PAGE + places[None, :]
+            couplings = Couplings + mine * (2 * PAGE * PAGE) + (places[:, None] * PAGE + places[None, :])
             solving, reading = tl.load(couplings), tl.load(couplings + PAGE * PAGE)
-            sums, total = tl.load(Sums + mine * PAGE + places), tl.load(Sums + mine * PAGE + PAGE - 1)
-            deltas, out = respond(state, queries, keys, values, sums, solving, reading)
-            state = tl.dot((deltas * tl.exp(total - sums)[None, :]).to(keys.dtype), keys, state * tl.exp(total))
-            outputs = Out + (rows.to(tl.int64) * VALUE_HEADS + head) * DIM + own[None, :]
-            tl.store(outputs, tl.trans(out.to(keys.dtype)), live)
+            shares = Shares + mine * (2 * PAGE)
+            deltas, out = respond(state, queries, keys, values, tl.load(shares + places), solving, reading)
+            lasting = (deltas * tl.load(shares + PAGE + places)[None, :]).to(keys.dtype)
+            outputs = Out + (row.to(tl.int64) * VALUE_HEADS + head) * DIM + own[None, :]
+            tl.store(outputs + places[:, None] * (VALUE_HEADS * DIM), tl.trans(out.to(keys.dtype)), live)
+            state = tl.dot(lasting, keys, state * tl.load(shares + PAGE - 1))
         if (slot > 0) & (end > start):
             tl.store(state_after(State, pages, base + end, DIM) + cells, state)
         start = end
@@ -108,19 +110,20 @@ def scan(tokens: Tokens, memory: Memory, spans: Spans) -> None:
     layout, count = memory.layout, len(spans.table)
     blocks = count_blocks(count, spans.rows, PAGE_TOKENS)
     couplings = tokens.heads.new_empty(blocks, layout.value_heads, 2, PAGE_TOKENS, PAGE_TOKENS)
-    sums = tokens.heads.new_empty(blocks, layout.value_heads, PAGE_TOKENS, dtype=torch.float32)
+    shares = tokens.heads.new_empty(blocks, layout.value_heads, 2, PAGE_TOKENS, dtype=torch.float32)
     runtime.launch(
         _solve_blocks,
         (layout.value_heads, blocks),
-        *(tokens.heads, tokens.gates, spans.table, couplings, sums, count, spans.first),
+        *(tokens.heads, tokens.gates, spans.table, couplings, shares, count, spans.first),
         **layout.constants,
     )
-    values, shared = min(layout.dim, 64), runtime.gpu().shared_bytes
+    values, gpu = min(layout.dim, 64), runtime.gpu()
     runtime.launch(
         _scan_blocks,
         (layout.value_heads * layout.dim // values, count),
-        *(tokens.heads, tokens.out, *memory.arguments, spans.table, couplings, sums, spans.first),
+        *(tokens.heads, tokens.out, *memory.arguments, spans.table, couplings, shares, spans.first),
         **layout.constants,
         VALUES=values,
-        num_stages=3 if shared > 200_000 else 2 if shared > 90_000 else 1,
+        num_warps=4 if reads_shared_memory(gpu) else 8,
+        num_stages=3 if gpu.shared_bytes > 150_000 else 2 if gpu.shared_bytes > 90_000 else 1,
     )

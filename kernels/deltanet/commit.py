@@ -8,7 +8,16 @@ from torch import Tensor
 from paceline.kernels import runtime
 from paceline.kernels.attention.cache import PAGE
 from paceline.kernels.batch import Spans, load_span
-from paceline.kernels.deltanet.state import REMEMBERED, Memory, Trail, is_kept, own_slice, state_after, update_torch
+from paceline.kernels.deltanet.state import (
+    REMEMBERED,
+    Memory,
+    Trail,
+    is_kept,
+    load_row,
+    own_slice,
+    state_after,
+    update_torch,
+)
 from paceline.kernels.device import await_inputs
 from paceline.kernels.limits import MAX_NODES
 
@@ -71,7 +80,7 @@ def _commit(
         for depth in range(accepted):
             row = trail_row + tl.load(Paths + first + depth)
             at_key = Keys + (row * KEY_HEADS + head // (VALUE_HEADS // KEY_HEADS)) * DIM
-            key = tl.load(at_key + tl.arange(0, DIM)[None, :]).to(tl.float32)
+            key = load_row(at_key + tl.arange(0, DIM)[None, :], VALUES)
             deltas = tl.load(Deltas + (row * VALUE_HEADS + head) * DIM + own[:, None])
             state = state * tl.exp(tl.load(Decays + row * VALUE_HEADS + head)) + deltas * key
             if (depth + 1 == accepted) | ((base + depth + 1) % PAGE == 0):

@@ -19,6 +19,7 @@ from paceline.kernels.deltanet.state import (
     Tokens,
     Trail,
     is_kept,
+    load_row,
     parent_of,
     state_after,
 )
@@ -85,6 +86,16 @@ def _highest_bit(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _walk_up(nodes: tl.tensor, ancestors: tl.tensor) -> tl.tuple:
+    """Each node, its parent, and so on; -1 comes above the anchor, then -2."""
+    line: tl.tuple = (nodes,)
+    for _ in tl.static_range(REMEMBERED):
+        ancestors &= (tl.full(nodes.shape, 1, tl.int64) << (line[-1] & 63).to(tl.int64)) - 1
+        line += (tl.where(ancestors != 0, _highest_bit(ancestors), tl.minimum(line[-1], 0) - 1),)
+    return line
+
+
+@triton.jit
 def _softplus(x: tl.tensor) -> tl.tensor:
     """Heads that remember longest have tiny results, which 1 + exp(x) would round away."""
     small = tl.exp(-tl.abs(x))
@@ -147,24 +158,26 @@ def _convolve(
         channels, pages = head * DIM + tl.arange(0, DIM)[None, :], Table + slot * table_stride
         last_inputs = VALUE_HEADS * DIM * DIM + channels
         earlier = state_after(State, pages, base, DIM) + last_inputs
-        above = tl.load(Ancestors + rows, live & (width > 1), 0)
-        sources, remembered = (offsets,), (0.0,)
-        for _ in tl.static_range(REMEMBERED):  # a negative source counts back from the span's start
-            source = sources[-1]
-            above &= (tl.full(above.shape, 1, tl.int64) << (source & 63).to(tl.int64)) - 1
-            in_tree = tl.where(above != 0, _highest_bit(above), tl.minimum(source, 0) - 1)
-            source = tl.where(width > 1, in_tree, source - 1)
-            sources += (source,)
-            remembered += (tl.load(earlier + (-1 - source) * (HEADS * DIM), live & (source < 0) & (base > 0), 0.0),)
+        sources = (offsets, offsets - 1, offsets - 2, offsets - 3)  # a negative one counts back from the span's start
+        if width > 1:
+            sources = _walk_up(offsets, tl.load(Ancestors + rows, live, 0))
+        nothing = tl.zeros((BLOCK, DIM), Heads.dtype.element_ty)
+        remembered = (nothing, nothing, nothing, nothing)
+        if (base > 0) & ((offset == 0) | (width > 1)):
+            remembered = (nothing,)
+            for tap in tl.static_range(1, REMEMBERED + 1):
+                x = tl.load(earlier + (-1 - sources[tap]) * (HEADS * DIM), live & (sources[tap] < 0), 0.0)
+                remembered += (x.to(nothing.dtype),)
         await_inputs(EARLY)
 
         window: tl.tuple = ()
-        total = tl.zeros((BLOCK, DIM), tl.float32)
+        total, inputs = tl.zeros((BLOCK, DIM), tl.float32), Parts + (first + offset).to(tl.int64) * STRIDE + channels
         for tap in tl.static_range(REMEMBERED + 1):
-            inputs = Parts + (first + sources[tap]).to(tl.int64) * STRIDE + channels
-            x = sum_parts(inputs, live & (sources[tap] >= 0), all_rows.to(tl.int64) * STRIDE, PARTS)
-            window += ((x + remembered[tap]).to(Heads.dtype.element_ty),)
-            total += window[tap].to(tl.float32) * tl.load(Taps + tap * (HEADS * DIM) + channels).to(tl.float32)
+            at, is_new = inputs + (sources[tap] - offset) * STRIDE, live & (sources[tap] >= 0)
+            window += (
+                sum_parts(at, is_new, all_rows.to(tl.int64) * STRIDE, PARTS).to(nothing.dtype) + remembered[tap],
+            )
+            total += window[tap].to(tl.float32) * load_row(Taps + tap * (HEADS * DIM) + channels, BLOCK)
         total *= tl.sigmoid(total)
         if head < 2 * KEY_HEADS:
             total *= tl.rsqrt(tl.sum(total * total, 1) + EPS)[:, None] * tl.where(head < KEY_HEADS, DIM**-0.5, 1.0)

@@ -5,13 +5,14 @@ import triton.language as tl
 
 from paceline.kernels import runtime
 from paceline.kernels.batch import Spans, load_span
-from paceline.kernels.deltanet.blocks import couple, respond
+from paceline.kernels.deltanet.blocks import couple, reads_shared_memory, respond
 from paceline.kernels.deltanet.chunks import scan_torch
 from paceline.kernels.deltanet.state import (
     Memory,
     Tokens,
     Trail,
     find_heads,
+    load_row,
     own_slice,
     parent_of,
     state_after,
@@ -42,8 +43,8 @@ def _advance(
     later = state_after(State, pages, base + 1, DIM) + cells
     await_inputs(EARLY)
 
-    at_query, at_key, at_values = find_heads(Heads, row, head, KEY_HEADS, VALUE_HEADS, DIM)
-    query, key = tl.load(at_query + dims).to(tl.float32), tl.load(at_key + dims).to(tl.float32)
+    at_query, at_key, at_values = find_heads(Heads, row, 0, head, KEY_HEADS, VALUE_HEADS, DIM)
+    query, key = load_row(at_query + dims, VALUES), load_row(at_key + dims, VALUES)
     gates = Gates + row * (2 * VALUE_HEADS) + head
     state *= tl.exp(tl.load(gates + VALUE_HEADS))
     deltas = tl.load(gates) * (tl.load(at_values + own).to(tl.float32) - tl.sum(state * key, 1))
@@ -107,16 +108,17 @@ def _verify(
     live, rows = nodes < count, first + nodes
     sees = tl.load(Ancestors + rows, live, 0)[:, None] >> nodes.to(tl.int64)[None, :] & 1 != 0
     state = tl.load(state_after(State, Table + slot * table_stride, base, DIM) + cells, base > 0, 0.0)
+    state = state.to(Heads.dtype.element_ty)
     await_inputs(EARLY)
 
-    at_queries, at_keys, at_values = find_heads(Heads, rows[:, None], head, KEY_HEADS, VALUE_HEADS, DIM)
+    at_queries, at_keys, at_values = find_heads(Heads, first, nodes[:, None], head, KEY_HEADS, VALUE_HEADS, DIM)
     queries, keys = tl.load(at_queries + dims, live[:, None], 0.0), tl.load(at_keys + dims, live[:, None], 0.0)
     values = tl.load(at_values + own[None, :], live[:, None], 0.0)
     gates = Gates + rows * (2 * VALUE_HEADS) + head
     betas, decays = tl.load(gates, live, 0.0), tl.load(gates + VALUE_HEADS, live, 0.0)
     sums = tl.sum(tl.where(sees, decays[None, :], 0.0), 1)
     solving, reading = couple(queries, keys, betas, sums, sees)
-    deltas, out = respond(state, queries, keys, values, sums, solving, reading)
+    deltas, out = respond(state, queries, keys, values, tl.exp(sums), solving, reading)
     places = (rows[None, :] * VALUE_HEADS + head) * DIM + own[:, None]
     tl.store(Out + places, out, live[None, :])
     tl.store(Deltas + places, deltas, live[None, :])
@@ -130,12 +132,13 @@ def _verify(
 @runtime.defined_by(verify_torch)
 def verify(tokens: Tokens, memory: Memory, spans: Spans, trail: Trail) -> None:
     """The state is read early, so the kernel before must not write it."""
-    layout, values = memory.layout, min(memory.layout.dim, 64)
+    layout, nodes = memory.layout, max(runtime.power_of_two(spans.longest), 16)
+    values = min(layout.dim, 64) if nodes == 16 or reads_shared_memory(runtime.gpu()) else 16
     runtime.launch(
         _verify,
         (layout.value_heads * layout.dim // values, len(spans.table)),
         *(*tokens, *memory.arguments, spans.table, spans.ancestors, trail.keys, trail.deltas, trail.decays),
         **layout.constants,
         VALUES=values,
-        NODES=max(runtime.power_of_two(spans.longest), 16),
+        NODES=nodes,
     )

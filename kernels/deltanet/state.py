@@ -142,15 +142,23 @@ def own_slice(DIM: tl.constexpr, VALUES: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def load_row(pointers: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """One row, repeated. Loaded alone it would be spread over all threads, and drag its tile through shared memory."""
+    return tl.load(tl.broadcast_to(pointers, (ROWS, pointers.shape[1]))).to(tl.float32)
+
+
+@triton.jit
 def find_heads(
     Heads: tl.tensor,
-    rows: tl.tensor,
+    row: tl.tensor,
+    below: tl.tensor,
     head: tl.tensor,
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> tl.tuple:
-    """Where a value head's queries, keys and values start in `Tokens.heads`."""
-    first = Heads + rows.to(tl.int64) * ((2 * KEY_HEADS + VALUE_HEADS) * DIM)
+    """Where a value head's queries, keys and values start in `Tokens.heads`, `below` rows from `row`."""
+    STRIDE: tl.constexpr = (2 * KEY_HEADS + VALUE_HEADS) * DIM
+    first = Heads + row.to(tl.int64) * STRIDE + below * STRIDE
     queries = first + head // (VALUE_HEADS // KEY_HEADS) * DIM
     return queries, queries + KEY_HEADS * DIM, first + (2 * KEY_HEADS + head) * DIM

@@ -17,6 +17,8 @@ class Speculation(Struct, kw_only=True, frozen=True):
     prompt_lookup_min: int = 2
     prompt_lookup_max: int = 16
     quantization: Literal["fp8", "nvfp4", "none"] = "fp8"
+    conventions: tuple[str, ...] = ()
+    """Other readings of the drafter's checkpoint to follow, as `paceline check-draft` names them."""
     synthetic_acceptance_length: float | None = None
 
 

@@ -46,32 +46,30 @@ def select_device(config: EngineConfig) -> tuple[torch.device, torch.dtype]:
 
 def load(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Loaded:
     speculation, dummy = config.speculation, config.load_format == "dummy"
-    raw = hub.read_config(hub.fetch(config.model, config.revision), config.hf_overrides)
+    folder = hub.fetch(config.model, config.revision)
+    raw = hub.read_config(folder, config.hf_overrides)
     check_supported(raw)
-    method = None
-    if speculation:
-        choose.check_method(speculation)
-        if speculation.model and speculation.method != "ngram":
-            draft_raw = hub.read_config(hub.fetch(speculation.model, speculation.revision))
-            method = choose.identify(speculation, draft_raw, raw)
+    choice = choose.named(speculation, folder, raw) if speculation else None
 
     folder = hub.fetch(config.model, config.revision, weights=not dummy)
     checkpoint = open_checkpoint(folder, raw, device, dummy)
+    if speculation and not choice:
+        choice = choose.built_in(speculation, checkpoint, config, raw)
     caches = CacheStorage(_cache_dtype(config, checkpoint.fp8_cache, dtype), device)
     quantization = resolve_quantization(config.quantization, checkpoint.stored_format)
     scope = Scope(checkpoint, caches, dtype, quantization)
     model = load_model(scope, raw)
 
     drafter = None
-    if speculation and speculation.model and method:
-        draft_folder = hub.fetch(speculation.model, speculation.revision, weights=not dummy)
+    if speculation and choice:
+        draft_folder = hub.fetch(choice.name, choice.revision, weights=not dummy)
         rounding: Literal["fp8", "nvfp4"] | None = None
         if runtime.uses_triton() and speculation.quantization != "none":
             rounding = speculation.quantization
         scope = replace(
-            scope, checkpoint=open_checkpoint(draft_folder, draft_raw, device, dummy), quantization=rounding
+            scope, checkpoint=open_checkpoint(draft_folder, choice.config, device, dummy), quantization=rounding
         )
-        drafter = choose.load_drafter(scope, method, draft_raw, speculation, model, config.max_num_seqs)
+        drafter = choose.load_drafter(scope, choice, speculation, model, config.max_num_seqs)
     return Loaded(folder, model, drafter, caches)
 
 

@@ -111,6 +111,7 @@ class Step:
         if speculation.lookup or not self._drafter:
             matches = find_matches(history, slots, speculation.prompt_lookup_min, speculation.prompt_lookup_max)
         if self._drafter:
-            rounds = Rounds(slots, history, self.slots.sampler)
+            # Pages that this step has yet to fill may hold NaN, which drafting would spread into rows that stay.
+            rounds = Rounds(slots * trusted, history, self.slots.sampler, width)
             lattice = self._drafter.propose(rounds, CHOICES if self._branches else 1)
         return grow(history, slots, lattice, trusted, matches, width, self._branches)

@@ -1,64 +1,145 @@
 """Finds out what drafter the settings name, checks that it fits the model, and loads it."""
 
 import logging
+import re
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from paceline.engine.config import Speculation
+from paceline.engine import hub
+from paceline.engine.config import EngineConfig, Speculation
+from paceline.engine.draft import known
+from paceline.engine.draft.assistant import Assistant
 from paceline.engine.draft.base import Drafter
 from paceline.engine.draft.dflash import DFlash
+from paceline.engine.draft.dflash2 import DFlash2
+from paceline.engine.draft.dspark import DSpark
+from paceline.engine.draft.eagle3 import Eagle3
+from paceline.engine.draft.mtp import MtpHead, has_head
+from paceline.engine.draft.small_model import SmallModel
 from paceline.engine.errors import StartupError
+from paceline.engine.models import FAMILIES
 from paceline.engine.models.base import Model
+from paceline.engine.weights.checkpoint import Checkpoint
 from paceline.engine.weights.scope import Scope
 
 logger = logging.getLogger(__name__)
 
-METHODS: dict[str, Callable[[Scope, dict[str, Any], Model, int], Drafter]] = {"dflash": DFlash}
+
+class Kind(NamedTuple):
+    method: str
+    load: Callable[[Scope, dict[str, Any], Model, int], Drafter]
 
 
-def check_method(speculation: Speculation) -> None:
-    method = speculation.method
-    if method not in (None, "ngram", *METHODS):
-        raise StartupError(f"The speculative method {method} is not supported; use {', '.join(METHODS)} or ngram.")
-    if method in METHODS and not speculation.model:
-        raise StartupError(f'The speculative method {method} needs a drafter: add "model" to --speculative-config.')
+KINDS = {
+    r"dflash2\w*": Kind("dflash", DFlash2),
+    r"dflash(draftmodel)?": Kind("dflash", DFlash),
+    r"\w*dspark\w*": Kind("dspark", DSpark),
+    r"\w*eagle3\w*": Kind("eagle3", Eagle3),
+    r"gemma4assistant\w*": Kind("mtp", Assistant),
+}
+"""By the name that a checkpoint gives its architecture, in lower case."""
+SMALL_MODEL = Kind("draft_model", SmallModel)
+METHODS = [*dict.fromkeys(kind.method for kind in KINDS.values()), SMALL_MODEL.method, "ngram"]
 
 
-def identify(speculation: Speculation, drafter: dict[str, Any], target: dict[str, Any]) -> str:
-    """The drafter's method, from its config alone: a misfit is refused before any weights are fetched."""
-    architecture = (drafter.get("architectures") or [drafter.get("model_type")])[0]
-    method = "dflash" if architecture == "DFlashDraftModel" else None
-    if method is None or speculation.method not in (None, method):
+class Choice(NamedTuple):
+    kind: Kind
+    name: str
+    revision: str | None
+    config: dict[str, Any]
+
+
+def named(speculation: Speculation, folder: Path, target: dict[str, Any]) -> Choice | None:
+    """The separate drafter that the settings ask for. It reads only configs, so a misfit costs no download."""
+    method, name = speculation.method, speculation.model
+    best = known.best_for(folder, target)
+    if method == "ngram":
+        return None
+    if name == "auto":
+        name = known.assistant_for(target) if method == "mtp" else best
+        logger.info("The best drafter known for this model is %s.", name or "its own MTP head or lookup")
+    elif name is None and method == "mtp":
+        name = known.assistant_for(target)
+    instead = f"Use --draft {best}." if best else "Use a drafter made for this model, or none: lookup needs no model."
+    if name is None:
+        if method not in (None, *METHODS):
+            raise StartupError(f"The speculative method {method} is not supported; use one of {', '.join(METHODS)}.")
+        if method not in (None, "mtp"):
+            raise StartupError(f"The speculative method {method} needs a drafter. {instead}")
+        return None
+
+    config = hub.read_config(hub.fetch(name, speculation.revision))
+    found, kind = _identify(config)
+    if kind is None:
+        raise StartupError(f"{name} is a {found}, which paceline cannot draft with. {instead}")
+    if method not in (None, kind.method):
+        raise StartupError(f'{name} is a {found}, not a drafter for {method}. Use "method": "{kind.method}".')
+    if reason := _misfit(kind, config, target):
+        raise StartupError(f"{name} was made for another model: {reason}. {instead}")
+    return Choice(kind, name, speculation.revision, config)
+
+
+def built_in(
+    speculation: Speculation, checkpoint: Checkpoint, settings: EngineConfig, config: dict[str, Any]
+) -> Choice | None:
+    """The model's own head."""
+    if speculation.method != "ngram" and config["model_type"].startswith("qwen3_5") and has_head(checkpoint, config):
+        return Choice(Kind("mtp", MtpHead), settings.model, settings.revision, config)
+    if speculation.method == "mtp":
+        raise StartupError(f"{settings.model} has no MTP head, and no assistant is known for it. Try --draft auto.")
+    return None
+
+
+def _identify(config: dict[str, Any]) -> tuple[str, Kind | None]:
+    architecture = str((config.get("architectures") or [config.get("model_type") or "model of unknown type"])[0])
+    name = str(config.get("speculators_model_type") or architecture).lower()
+    for pattern, kind in KINDS.items():
+        if re.fullmatch(pattern, name):
+            return architecture, kind
+    if config.get("model_type") in FAMILIES and "eagle" not in name:
+        # The first EAGLE-3 checkpoints call themselves plain Llama models.
+        return architecture, Kind("eagle3", Eagle3) if "draft_vocab_size" in config else SMALL_MODEL
+    return architecture, None
+
+
+def _misfit(kind: Kind, config: dict[str, Any], target: dict[str, Any]) -> str | None:
+    own = dict(config.get("transformer_layer_config") or config.get("text_config") or config)
+    text, keys = target.get("text_config", target), ["vocab_size"]
+    if kind.load is Assistant:
+        if not target["model_type"].startswith("gemma4"):
+            return f"it reads the cache of a Gemma 4, and this model is a {target['model_type']}"
+        own["hidden_size"] = config.get("backbone_hidden_size")
+    if kind is not SMALL_MODEL:
+        keys.append("hidden_size")
+    if "num_target_layers" in config:
+        own["num_hidden_layers"] = config["num_target_layers"]
+        keys.append("num_hidden_layers")
+    for key in keys:
+        if own.get(key) != text.get(key):
+            return f"it expects a {key} of {own.get(key)}, and this model's is {text.get(key)}"
+    return None
+
+
+def load_drafter(scope: Scope, choice: Choice, speculation: Speculation, target: Model, max_rounds: int) -> Drafter:
+    try:
+        drafter = choice.kind.load(scope, choice.config, target, max_rounds)
+        scope.checkpoint.finish()
+    except StartupError as error:
+        raise StartupError(f"Cannot draft with {choice.name}. {error}") from error
+    layers = len(target.stack.layers)
+    if outside := [tap for tap in drafter.taps if not 0 <= tap <= layers]:
         raise StartupError(
-            f"{speculation.model} is a {architecture}, which is not a {speculation.method or 'supported'} drafter. "
-            + (
-                f'Use "method": "{method}".'
-                if method
-                else "Use a DFlash drafter, or none: lookup drafts need no model."
-            )
+            f"{choice.name} was made for another model: it reads layer {outside[0]}, and this model has {layers}."
         )
-    layers, text = drafter.get("transformer_layer_config", drafter), target.get("text_config", target)
-    for key in ("hidden_size", "vocab_size"):
-        if layers.get(key) != text.get(key):
-            raise StartupError(
-                f"{speculation.model} was trained for another model: its {key} is {layers.get(key)}, and this "
-                f"model's is {text.get(key)}. Use a drafter made for this model, or none."
-            )
-    return method
-
-
-def load_drafter(
-    scope: Scope, method: str, config: dict[str, Any], speculation: Speculation, target: Model, max_rounds: int
-) -> Drafter:
-    drafter = METHODS[method](scope, config, target, max_rounds)
-    scope.checkpoint.finish()
-    if max(drafter.taps, default=0) > len(target.stack.layers):
+    if unknown := [name for name in speculation.conventions if name not in drafter.conventions]:
         raise StartupError(
-            f"{speculation.model} was trained for another model: it reads layer {max(drafter.taps)}, and this "
-            f"model has {len(target.stack.layers)}."
+            f"{choice.name} has no convention {unknown[0]}; it has {', '.join(drafter.conventions) or 'none'}."
         )
+    drafter.adopt(speculation.conventions)
     wanted = speculation.num_speculative_tokens or drafter.depth
-    if wanted > drafter.depth:
-        logger.info("The drafter was trained for %d tokens a round, so it drafts that many.", drafter.depth)
-    drafter.depth = min(wanted, drafter.depth)
+    if wanted > drafter.deepest:
+        logger.info("The drafter was trained for %d tokens a round, so it drafts that many.", drafter.deepest)
+    drafter.depth = min(wanted, drafter.deepest)
+    logger.info("Drafting up to %d tokens a round with %s (%s).", drafter.depth, choice.name, choice.kind.method)
     return drafter

@@ -1,12 +1,15 @@
 """DFlash: a small stack fills a block of mask tokens at once, attending to keys made from the target's states."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from msgspec import Struct
+from torch import Tensor
 
 from paceline.engine.draft.base import Drafter, Rounds
+from paceline.engine.draft.context import KeyWriter
 from paceline.engine.draft.vocabulary import DraftHead, load_embedding
 from paceline.engine.errors import StartupError
 from paceline.engine.layers.attention import Attention
@@ -14,15 +17,25 @@ from paceline.engine.layers.stack import Batch, States
 from paceline.engine.models.base import Model, parse
 from paceline.engine.models.llama import LlamaConfig, load_stack
 from paceline.engine.weights.scope import Scope
-from paceline.kernels.attention.rotary import rotate_and_store
 from paceline.kernels.batch import Rows, Tree, gather
 from paceline.kernels.draft.tree import Lattice
 from paceline.kernels.embedding import embed
 from paceline.kernels.gemm.ops import matmul
 from paceline.kernels.norm import Branch, Norm, Term, add_norm
 from paceline.kernels.sampling.accept import Verdict
+from paceline.kernels.sampling.ranking import Ranking
 
 UNSUPPORTED_KEYS = ("use_swa", "attention_sink_bias", "attention_value_scale", "use_gemma_norm")
+CONVENTIONS = {
+    "other_embedding": "scale the embedding as the other checkpoint format does",
+    "causal_block": "no row of the block sees later ones",
+    "open_block": "every row of the block sees all of it",
+    "other_window": "place the sliding window as the other checkpoint format does",
+}
+
+
+def flatten(raw: dict[str, Any]) -> dict[str, Any]:
+    return raw | raw.get("dflash_config", {})
 
 
 class _Keys(Struct):
@@ -50,7 +63,7 @@ class DFlashConfig:
 
     @classmethod
     def read(cls, raw: dict[str, Any]) -> "DFlashConfig":
-        flat = raw | raw.get("dflash_config", {})
+        flat = flatten(raw)
         unsupported = [key for key in UNSUPPORTED_KEYS if flat.get(key)]
         if unsupported or flat.get("is_neox_style") is False:
             raise StartupError(f"The drafter sets {(unsupported or ['is_neox_style'])[0]}, which is not supported.")
@@ -70,52 +83,60 @@ class DFlashConfig:
 
 class DFlash(Drafter):
     def __init__(self, scope: Scope, raw: dict[str, Any], target: Model, max_rounds: int) -> None:
-        config = DFlashConfig.read(raw)
+        config = self._config = DFlashConfig.read(raw)
         keys, hidden = config.keys, config.layers.hidden_size
         scope.checkpoint.skip(r"verifier_.*")
         self.taps, self.cache_rows = config.taps, keys.block_size
         self._first_row = 0 if keys.sample_from_anchor else 1
-        self.depth = keys.block_size - self._first_row
+        self.depth = self.deepest = keys.block_size - self._first_row
         self._block = Tree.chain(max_rounds, keys.block_size, keys.mask_token_id, scope.device)
 
-        self._embedding = load_embedding(scope, target)
-        # z-lab trains on the embedding module's output, which Gemma scales; speculators on the bare table.
-        self._embedding_scale = keys.input_embedding_scale * (1 if config.from_speculators else target.embedding_scale)
+        self._embedding, self._target_scale = load_embedding(scope, target), target.embedding_scale
         self._stack = load_stack(scope, config.layers, norms="qk")
-        self._head = DraftHead(
-            scope, target, keys.draft_vocab_size, keys.output_multiplier, keys.final_logit_softcapping
-        )
+        self._head = DraftHead.load(scope, target, keys.draft_vocab_size, keys.final_logit_softcapping)
+        self._head.multiplier = keys.output_multiplier
         self._attentions = [layer[0].run for layer in self._stack.layers if isinstance(layer[0].run, Attention)]
-        for index, attention in enumerate(self._attentions):
-            attention.sight = attention.sight._replace(
-                whole_round=not config.is_causal(index), fixed_window=config.from_speculators
-            )
-
         self._mix = scope.linear(len(self.taps) * target.hidden_size, fc=hidden)
         self._context_norm = Norm(scope.norm("hidden_norm", hidden), self._stack.eps, scope.dtype)
-        size = config.layers.heads.number * config.layers.heads.value_dim
-        self._context = scope.fuse(
-            [
-                scope.matrix(f"layers.{index}.self_attn.{name}", size, hidden)
-                for index in range(len(self._attentions))
-                for name in ("k_proj", "v_proj")
-            ]
-        )
+        self._context = KeyWriter(scope, {f"layers.{i}": layer for i, layer in enumerate(self._attentions)}, hidden)
+
+        causal = [config.is_causal(index) for index in range(len(self._attentions))]
+        differs = {
+            "other_embedding": target.embedding_scale != 1,
+            "causal_block": not all(causal),
+            "open_block": any(causal),
+            "other_window": any(attention.spec.window for attention in self._attentions),
+        }
+        self.conventions = {name: meaning for name, meaning in CONVENTIONS.items() if differs[name]}
+
+    def adopt(self, conventions: Collection[str]) -> None:
+        config = self._config
+        # z-lab trains on the embedding module's output, which Gemma scales; speculators on the bare table.
+        bare = config.from_speculators != ("other_embedding" in conventions)
+        self._embedding_scale = config.keys.input_embedding_scale * (1 if bare else self._target_scale)
+        for index, attention in enumerate(self._attentions):
+            causal = "causal_block" in conventions or (config.is_causal(index) and "open_block" not in conventions)
+            fixed = config.from_speculators != ("other_window" in conventions)
+            attention.sight = attention.sight._replace(whole_round=not causal, fixed_window=fixed)
 
     def observe(self, states: States, rows: Rows, verdict: Verdict | None) -> None:
         mixed = matmul(torch.cat([states.taps[tap] for tap in self.taps], dim=1), self._mix)
-        context = add_norm(None, Branch(Term(mixed)), self._context_norm)[1]
-        products = matmul(context, self._context).chunk(len(self._attentions), dim=2)
-        batch = Batch(rows)
-        for attention, product in zip(self._attentions, products, strict=True):
-            keys_only, rotation = attention.projection._replace(query_heads=0), batch.rotation(attention.rope)
-            rotate_and_store(product, keys_only, rotation, attention.claim.cache, rows, context.dtype)
+        self._context(add_norm(None, Branch(Term(mixed)), self._context_norm)[1], rows)
 
     def propose(self, rounds: Rounds, choices: int) -> Lattice:
-        rows = gather(rounds.history, rounds.slots, self._block.first(len(rounds.slots)), None)
-        final = self._stack(embed(self._embedding, rows.ids), self._embedding_scale, Batch(rows)).final
-        predicted = rows.positions if self._first_row else rows.positions + 1
-        ranking = self._head.rank(final, rounds.sampler, rows.slots, predicted, choices)
-        drafts = slice(self._first_row, self._first_row + self.depth)
-        tokens, logprobs = (part.view(len(rounds.slots), -1, choices)[:, drafts].contiguous() for part in ranking)
+        rows, final = self._fill_block(rounds)
+        ranking = self._rank(rounds, rows, final, choices)
+        tokens, logprobs = (part.view(len(rounds.slots), -1, choices)[:, self._drafts].clone() for part in ranking)
         return Lattice(tokens, logprobs[:, :, None])
+
+    @property
+    def _drafts(self) -> slice:
+        return slice(self._first_row, self._first_row + self.depth)
+
+    def _fill_block(self, rounds: Rounds) -> tuple[Rows, Tensor]:
+        rows = gather(rounds.history, rounds.slots, self._block.first(len(rounds.slots)), None)
+        return rows, self._stack(embed(self._embedding, rows.ids), self._embedding_scale, Batch(rows)).final
+
+    def _rank(self, rounds: Rounds, rows: Rows, final: Tensor, count: int) -> Ranking:
+        predicted = rows.positions if self._first_row else rows.positions + 1
+        return self._head.rank(self._head.logits(final), rounds.sampler, rows.slots, predicted, count)

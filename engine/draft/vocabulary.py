@@ -1,5 +1,7 @@
 """A drafter's embedding and head: its own where it stores them, else the target's."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from paceline.engine.models.base import Model
 from paceline.engine.weights.scope import Scope
 from paceline.kernels.gemm.matrix import Matrix
 from paceline.kernels.gemm.ops import logits
+from paceline.kernels.gemm.packing import Weight
 from paceline.kernels.sampling.ranking import Guess, Ranking, rank
 from paceline.kernels.sampling.settings import SamplerState
 
@@ -19,30 +22,39 @@ def load_embedding(scope: Scope, target: Model) -> Tensor:
     return target.embedding if own.is_meta or torch.equal(own, target.embedding) else own
 
 
+@dataclass
 class DraftHead:
-    def __init__(self, scope: Scope, target: Model, size: int, multiplier: float = 1.0, cap: float = 0.0) -> None:
+    weight: Weight
+    cap: float = 0.0
+    multiplier: float = 1.0
+    token_ids: Tensor | None = None
+    """The target's id for each output, if the drafter has a smaller vocabulary."""
+
+    @classmethod
+    def borrow(cls, scope: Scope, model: Model, cap: float = 0.0) -> "DraftHead":
+        """The model's head, or a copy in the drafter's smaller format."""
+        rounds = scope.quantization and model.head.kind == "plain"
+        return cls(scope.fuse([Matrix("plain", model.head.words)]) if rounds else model.head, cap)
+
+    @classmethod
+    def load(cls, scope: Scope, target: Model, size: int, cap: float = 0.0) -> "DraftHead":
         """`size` is the drafter's vocabulary, or 0 for the target's."""
-        size = size or target.vocab_size
-        self._multiplier, self._cap = multiplier, cap
-        self._token_ids = None
+        size, token_ids = size or target.vocab_size, None
         scope.checkpoint.skip("t2d", "d2t")
         if size < target.vocab_size:
             offsets = scope.checkpoint.tensor("d2t", (size,))
-            self._token_ids = (torch.arange(size, device=scope.device) + offsets).int()
-            if not offsets.is_meta and not 0 <= self._token_ids.min() <= self._token_ids.max() < target.vocab_size:
+            token_ids = (torch.arange(size, device=scope.device) + offsets).int()
+            if not offsets.is_meta and not 0 <= token_ids.min() <= token_ids.max() < target.vocab_size:
                 raise StartupError("The drafter's d2t names tokens that the model does not have.")
-        if size < target.vocab_size or scope.has("lm_head", False):
-            self._weight = scope.linear(target.hidden_size, lm_head=size)
-        elif scope.quantization and target.head.kind == "plain":
-            self._weight = scope.fuse([Matrix("plain", target.head.words)])
-        else:
-            self._weight = target.head
+        elif not scope.has("lm_head", False):
+            return cls.borrow(scope, target, cap)
+        return cls(scope.linear(target.hidden_size, lm_head=size), cap, token_ids=token_ids)
 
     def logits(self, final: Tensor) -> Tensor:
         """Before the cap."""
-        scores = logits(final, self._weight)
-        return scores if self._multiplier == 1 else scores * self._multiplier
+        scores = logits(final, self.weight)
+        return scores if self.multiplier == 1 else scores * self.multiplier
 
-    def rank(self, final: Tensor, sampler: SamplerState, slots: Tensor, positions: Tensor, count: int) -> Ranking:
-        """Each row's likeliest target tokens for `positions`."""
-        return rank(self.logits(final), self._cap, count, sampler, slots, Guess(positions, self._token_ids))
+    def rank(self, scores: Tensor, sampler: SamplerState, slots: Tensor, positions: Tensor, count: int) -> Ranking:
+        """From each row's logits, the likeliest target tokens for `positions`."""
+        return rank(scores, self.cap, count, sampler, slots, Guess(positions, self.token_ids))

@@ -32,11 +32,12 @@ class Lattice(NamedTuple):
     logprobs: Tensor
     """[rounds, depths, candidates of the depth before, candidates]; the third size may be 1.
 
-    -inf marks a candidate that does not follow that parent. The others of one parent have distinct tokens.
+    -inf marks a candidate that does not follow that parent. The others of one parent have distinct tokens. After a
+    token that only lookup offers, the drafter has candidates only if they do not depend on the parent.
     """
 
 
-def _allocate(slots: Tensor, nodes: int) -> Tree:
+def empty_tree(slots: Tensor, nodes: int) -> Tree:
     tokens, parents, depths = (slots.new_empty(len(slots), nodes) for _ in range(3))
     return Tree(tokens, parents, depths, torch.empty_like(tokens, dtype=torch.int64))
 
@@ -51,7 +52,7 @@ def grow_torch(
     branches: bool,
 ) -> Tree:
     """The lattice of a round that is not `trusted` is ignored."""
-    tree = _allocate(slots, nodes)
+    tree = empty_tree(slots, nodes)
     for round_, slot in enumerate(slots.tolist()):
         matched, end = divmod(0 if matches is None else int(matches[round_].max()), ENDS.value)
         copied = history.tokens[slot, end + 1 : history.anchors[slot] + 1][:nodes].tolist()
@@ -63,15 +64,15 @@ def grow_torch(
             depth, above = (0, 0) if parent < 0 else (grown[parent][2] + 1, grown[parent][3])
             grown.append((token, parent, depth, above | 1 << len(grown)))
             options = {}
-            if mine is not None and depth < len(mine[0]):
-                given = mine[1][depth][choice if choice < len(mine[1][depth]) else 0]
+            if mine is not None and depth < len(mine[0]) and (len(mine[1][0]) == 1 or choice < len(mine[1][0])):
+                given = mine[1][depth][choice % len(mine[1][0])]
                 listed = zip(mine[0][depth], enumerate(map(math.exp, given)), strict=True)
                 options = {token: option for token, option in listed if option[1] > 0}
             next_copied = copied[depth % len(copied)] if copies else -1
             if copies:
                 chance = (matched + depth) / (matched + depth + LOOKUP_DOUBT.value)
                 chance *= CONTRADICTED.value if options and next_copied not in options else 1
-                place, drafted = options.get(next_copied, (len(options), 0.0))
+                place, drafted = options.get(next_copied, (len(mine[0][0]) if mine else 0, 0.0))
                 options[next_copied] = place, drafted + chance - drafted * chance
             frontier = frontier if branches else []
             for token, (place, chance) in options.items():
@@ -131,12 +132,12 @@ def _grow(
     score, choice, offer = 1.0, 0, tl.where(matched > 0, 1, 0)
     for node in range(1, NODES):
         depth, copies = offer >> 1 & 127, offer & 1 != 0
-        listed = (columns < CHOICES) & (depth < reach)
+        listed = (columns < CHOICES) & (depth < reach) & ((choice < GIVEN) | (GIVEN == 1))
         tokens, chances = tl.zeros((COLUMNS,), tl.int32), tl.zeros((COLUMNS,), tl.float32)
         if Candidates is not None:
             level = round_ * DEPTHS + depth
             tokens = tl.load(Candidates + level * CHOICES + columns, listed, 0)
-            given = level * GIVEN + tl.where(choice < GIVEN, choice, 0)
+            given = level * GIVEN + choice % GIVEN
             chances = tl.exp(tl.load(Logprobs + given * CHOICES + columns, listed, -float("inf")))
         listed &= chances > 0
         copied = tl.load(source + depth % period, copies, 0)
@@ -175,7 +176,7 @@ def grow(
     nodes: int,
     branches: bool,
 ) -> Tree:
-    tree = _allocate(slots, nodes)
+    tree = empty_tree(slots, nodes)
     depths, given, choices = (0, 1, 0) if lattice is None else lattice.logprobs.shape[1:]
     runtime.launch(
         _grow,

@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 from tests import tiny
+from tests.draft import tiny_drafters
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
@@ -63,11 +64,10 @@ def z_lab(target_folder, folder):
     return start
 
 
-def _speculator(target, folder):
+def _speculator(target, raw, tensors):
     """Also the target's id for each of its tokens."""
     from speculators import SpeculatorModel, SpeculatorModelConfig
 
-    raw, tensors = _read(folder)
     config = SpeculatorModelConfig.from_dict(raw)
     config.transformer_layer_config._attn_implementation = "eager"
     model = SpeculatorModel.registry[raw["speculators_model_type"]](config)
@@ -79,7 +79,7 @@ def _speculator(target, folder):
 
 def speculators_block(target_folder, folder):
     target = tiny.reference_model(target_folder)
-    model, token_ids = _speculator(target, folder)
+    model, token_ids = _speculator(target, *_read(folder))
     size, first = model.block_size, int(not model.config.sample_from_anchor)
 
     def start(text):
@@ -102,3 +102,92 @@ def speculators_block(target_folder, folder):
         return follow
 
     return start
+
+
+def _causal(length):
+    return torch.full((length, length), -torch.inf).triu(1)[None, None]
+
+
+def _shifted(text, states, layer):
+    """Row i pairs state i with token i + 1, and `layer` gives the next row's state and the log-probabilities."""
+
+    def follow(drafts):
+        given = states
+        for count in range(len(drafts) + 1):
+            state, logprobs = layer(torch.tensor([text[1:] + drafts[:count]]), given)
+            given = torch.cat([given, state], dim=1)
+        return logprobs
+
+    return follow
+
+
+def eagle3(target_folder, folder):
+    target, (raw, tensors) = tiny.reference_model(target_folder), _read(folder)
+    if "speculators_model_type" not in raw:  # the same tensors under other names, and SGLang's reading of the taps
+        count, named = target.config.num_hidden_layers, raw.get("eagle_config", {})
+        taps = [i + 1 for i in named.get("eagle_aux_hidden_state_layer_ids", [])] or [2, count // 2, count - 3]
+        keys = {"eagle_aux_hidden_state_layer_ids": taps, "norm_before_residual": False}
+        raw = _read(tiny_drafters.eagle3(target_folder, **keys))[0]
+        tensors = {name.replace("midlayer", "layers.0"): tensor for name, tensor in tensors.items()}
+    model, token_ids = _speculator(target, raw, tensors)
+
+    def layer(ids, states):
+        x, places = torch.cat([model.embed_tokens(ids), states], dim=-1), torch.arange(ids.shape[1])[None]
+        y = model.layers[0](x, _causal(ids.shape[1]), places, position_embeddings=model.rotary_emb(x, places))[:, -1:]
+        logprobs = _spread(model.lm_head(model.norm(y))[0, 0], token_ids, model.embed_tokens.num_embeddings)
+        return model.norm(y) if model.config.norm_output else y, logprobs
+
+    def start(text):
+        states, ids, mixed = _run(target, text[:-1]).hidden_states, torch.tensor([text[1:]]), []
+        with model.fc.register_forward_hook(lambda *call: mixed.append(call[2])):
+            model(torch.cat([states[tap] for tap in model.target_layer_ids], dim=-1), ids, ids * 0, ttt_steps=0)
+        return _shifted(text, mixed[0], layer)
+
+    return start
+
+
+def mtp_head(folder):
+    from speculators.models.mtp.model_definitions import Qwen35MTPLayer
+
+    target, renamed = tiny.reference_model(folder), {"fc": "input_proj", "norm": "final_layernorm"}
+    renamed |= {"pre_fc_norm_embedding": "token_layernorm", "pre_fc_norm_hidden": "hidden_layernorm"}
+    stored = {name[4:-7]: tensor for name, tensor in _read(folder)[1].items() if name.startswith("mtp.")}
+    head = Qwen35MTPLayer(target.config).eval()
+    head.load_state_dict({f"{renamed.get(n, n.removeprefix('layers.0.'))}.weight": t for n, t in stored.items()})
+
+    def layer(ids, states):
+        rotation = target.model.rotary_emb(states, torch.arange(ids.shape[1]).expand(3, 1, -1))
+        y = head(states, target.model.embed_tokens(ids), _causal(ids.shape[1]), position_embeddings=rotation)[:, -1:]
+        return y, target.lm_head(y)[0, 0].log_softmax(0)
+
+    return lambda text: _shifted(text, _run(target, text[:-1]).hidden_states[-1], layer)
+
+
+def assistant(target_folder, folder, at_anchor=False):
+    """transformers would let it see one key more than the window, so it is given just the window."""
+    target = tiny.reference_model(target_folder)
+    model = transformers.Gemma4AssistantForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+    def start(text):
+        seen = target.model(torch.tensor([text[:-1]]), return_shared_kv_states=True, use_cache=False)
+        shared, position = dict(seen.shared_kv_states), torch.tensor([[len(text) - 2 + at_anchor]])
+        shared["sliding_attention"] = [x[:, :, -target.config.sliding_window :] for x in shared["sliding_attention"]]
+
+        def follow(drafts):
+            state = seen.last_hidden_state[:, -1:]
+            for token in text[-1:] + drafts:
+                pair = torch.cat([target.model.embed_tokens(torch.tensor([[token]])), state], dim=-1)
+                out = model(inputs_embeds=pair, position_ids=position, shared_kv_states=shared)
+                state, scores = out.last_hidden_state, out.logits[0, 0]
+            if model.masked_embedding:  # it fills in the other clusters' tokens with a value just below the least
+                scores = scores.masked_fill(scores == scores.min(), -torch.inf)
+            return scores.log_softmax(0)
+
+        return follow
+
+    return start
+
+
+def small_model(_, folder):
+    model = tiny.reference_model(folder)
+    return lambda text: lambda drafts: _run(model, text + drafts).logits[0, -1].log_softmax(0)

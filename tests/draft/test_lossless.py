@@ -19,7 +19,12 @@ REQUESTS = [
 ]
 DRAFTERS = {
     "dflash": ("gemma4", tiny_drafters.dflash),
-    "dflash of speculators": ("qwen3", functools.partial(tiny_drafters.dflash, style="speculators")),
+    "dflash2": ("qwen3_5", tiny_drafters.dflash2),
+    "dspark": ("qwen3", tiny_drafters.dspark),
+    "eagle3": ("qwen3", tiny_drafters.eagle3),
+    "assistant": ("gemma4", tiny_drafters.assistant),
+    "built-in head": ("qwen3_5", None),
+    "small model": ("qwen3", lambda _: tiny.checkpoint("gemma4", vocab_size=VOCABULARY, num_hidden_layers=2)),
 }
 SHAPES = {
     "chain": {"tree_nodes": 0, "num_speculative_tokens": 3, "lookup": False},
@@ -30,8 +35,14 @@ SHAPES = {
 
 
 @functools.cache
+def model(family):
+    folder = tiny.checkpoint(family, vocab_size=VOCABULARY)
+    return tiny_drafters.with_mtp_head(folder) if family == "qwen3_5" else folder
+
+
+@functools.cache
 def generate(family, speculation):
-    harness = Harness(tiny.checkpoint(family, vocab_size=VOCABULARY), speculation=speculation)
+    harness = Harness(model(family), speculation=speculation)
     asked = prompts(110, 1, 60, 30, 125, vocabulary=VOCABULARY)
     replies = [harness.submit(prompt, 32, **sampling) for prompt, sampling in zip(asked, REQUESTS, strict=True)]
     harness.drain()
@@ -53,7 +64,7 @@ def assert_unchanged(family, speculation):
 @pytest.mark.parametrize("drafter", DRAFTERS)
 def test_drafters(drafter):
     family, build = DRAFTERS[drafter]
-    folder = str(build(tiny.checkpoint(family, vocab_size=VOCABULARY)))
+    folder = build and str(build(model(family)))
     accepted = {name: assert_unchanged(family, Speculation(model=folder, **shape)) for name, shape in SHAPES.items()}
     assert 10 < accepted["chain"] < min(accepted["tree"], accepted["tree with lookup"])
 

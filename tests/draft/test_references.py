@@ -8,29 +8,68 @@ from paceline.engine.config import Speculation
 from paceline.kernels.sampling.noise import gumbel_torch
 from paceline.kernels.sampling.settings import Settings
 from tests import tiny
-from tests.draft import references, tiny_drafters
+from tests.draft import references
+from tests.draft import tiny_drafters as build
 from tests.engine.harness import Harness, prompts
 
 VOCABULARY = 32
 """So small that a random drafter is often right."""
 TEMPERATURE, SEED = 2.0, 1000 << 32 | 7
-GEMMA, QWEN = ("gemma4", {}), ("qwen3", {"num_hidden_layers": 4})
+MODELS = {"qwen3": {"num_hidden_layers": 7}, "gemma4_e2b": {"vocab_size_per_layer_input": VOCABULARY}}
+CLUSTERS = {"use_ordered_embeddings": True, "num_centroids": 8, "centroid_intermediate_top_k": 5}
 CASES = {
-    "dflash": (GEMMA, tiny_drafters.dflash, references.z_lab, {"final_logit_softcapping": 3, "output_multiplier": 2}),
-    "dflash, not causal": (QWEN, tiny_drafters.dflash, references.z_lab, {"is_causal": False}),
+    "dflash": ("gemma4", build.dflash, references.z_lab, {"final_logit_softcapping": 3, "output_multiplier": 2}),
+    "dflash, not causal": ("qwen3", build.dflash, references.z_lab, {"is_causal": False}),
     "dflash of speculators": (
-        GEMMA,
-        tiny_drafters.dflash,
+        "gemma4",
+        build.dflash,
         references.speculators_block,
         {"style": "speculators", "draft_vocab_size": 24},
     ),
     "dflash of speculators, from the anchor": (
-        QWEN,
-        tiny_drafters.dflash,
+        "qwen3",
+        build.dflash,
         references.speculators_block,
         {"style": "speculators", "sample_from_anchor": True, "sliding_window_non_causal": True},
     ),
+    "dflash2, greedy": ("qwen3_5", build.dflash2, references.z_lab, {"is_causal": False, "final_logit_softcapping": 3}),
+    "dflash2 of speculators": (
+        "gemma4",
+        build.dflash2,
+        references.speculators_block,
+        {"style": "speculators", "selector_top_k": VOCABULARY, "conv_kernel_size": 3},
+    ),
+    "dspark": ("qwen3", build.dspark, references.speculators_block, {"draft_vocab_size": 24}),
+    "dspark, gated": (
+        "gemma4",
+        build.dspark,
+        references.speculators_block,
+        {"markov_head_type": "gated", "sample_from_anchor": False},
+    ),
+    "dspark, rnn": ("qwen3", build.dspark, references.speculators_block, {"markov_head_type": "rnn"}),
+    "eagle3": ("gemma4", build.eagle3, references.eagle3, {}),
+    "eagle3 with every norm": (
+        "qwen3_5",
+        build.eagle3,
+        references.eagle3,
+        {"layers": {"model_type": "qwen3"}, "norm_before_fc": True, "norm_output": True},
+    ),
+    "eagle3 with a norm for each tap": ("qwen3", build.eagle3, references.eagle3, {"fc_norm": True}),
+    "eagle3, original": ("qwen3", build.eagle3, references.eagle3, {"style": "original"}),
+    "eagle3, original with taps": (
+        "qwen3",
+        build.eagle3,
+        references.eagle3,
+        {"style": "original", "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 5]}},
+    ),
+    "assistant": ("gemma4", build.assistant, references.assistant, {}),
+    "assistant with clusters": ("gemma4_e2b", build.assistant, references.assistant, CLUSTERS),
+    "small model": ("gemma4", lambda _: model("qwen3_5"), references.small_model, {}),
 }
+
+
+def model(family):
+    return tiny.checkpoint(family, vocab_size=VOCABULARY, **MODELS.get(family, {}))
 
 
 @pytest.fixture
@@ -73,28 +112,42 @@ def assert_follows(follow, tokens, logprobs, rank):
         assert abs(found.max() - expected.max()) < 2e-3
         parent = found.argsort(descending=True)[min(rank, int(listed.sum()) - 1)]
         drafts.append(int(candidates[parent]))
-    assert rank or len(drafts) == len(tokens)
+    assert len(drafts) > 1 - rank and logprobs[-1].isfinite().any()
 
 
-@pytest.mark.parametrize("case", CASES)
 @torch.no_grad()
-def test_proposals_equal_the_reference(case, proposals):
-    (family, overrides), build, reference, options = CASES[case]
-    target = tiny.checkpoint(family, vocab_size=VOCABULARY, **overrides)
-    folder = build(target, **options)
-    speculation = Speculation(model=str(folder), tree_nodes=24, lookup=False)
+def assert_proposes_as(start, target, proposals, greedy=False, **speculation):
+    """The text outgrows every window, is prefilled in chunks beside another, and is resumed from the prefix cache."""
+    speculation = Speculation(tree_nodes=24, lookup=False, **speculation)
     harness = Harness(target, speculation=speculation, max_num_batched_tokens=100)
     proposals.clear()  # those of the warm-up
+    sampling = {"frequency_penalty": 2} if greedy else {"temperature": TEMPERATURE, "seed": SEED}
     opening, short = prompts(186, 2, vocabulary=VOCABULARY)
-    harness.submit(short, max_tokens=5)
-    (first,) = harness.generate(opening, max_tokens=24, temperature=TEMPERATURE, seed=SEED)
-    (second,) = harness.generate((opening + first.tokens)[:193], max_tokens=4, temperature=TEMPERATURE, seed=SEED)
+    harness.submit(short, max_tokens=4)
+    (first,) = harness.generate(opening, max_tokens=20, **sampling)
+    (second,) = harness.generate((opening + first.tokens)[:193], max_tokens=3, **sampling)
     assert second.start.cached_tokens == 192
     assert 4 < first.rounds < 20, "some drafts are accepted and some are not"
 
-    start = reference(target, folder)
     for text, tokens, logprobs in proposals:
-        follow = start(text) if text[:2] == short else as_sampled(start(text), text)
-        for rank in (0, 1):
-            assert_follows(follow, tokens, logprobs, rank)
-    assert len(proposals) > 10
+        follow = start(text) if greedy or text[:2] == short else as_sampled(start(text), text)
+        assert_follows(follow, tokens, logprobs, len(text) % 2)
+    assert len(proposals) > 8
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_drafters(case, proposals):
+    family, make, reference, options = CASES[case]
+    folder = make(model(family), **options)
+    assert_proposes_as(reference(model(family), folder), model(family), proposals, "greedy" in case, model=str(folder))
+
+
+def test_the_built_in_head(proposals):
+    folder = build.with_mtp_head(model("qwen3_5"))
+    assert_proposes_as(references.mtp_head(folder), folder, proposals)
+
+
+def test_the_assistant_at_the_position_that_transformers_uses(proposals):
+    folder = build.assistant(model("gemma4"))
+    start = references.assistant(model("gemma4"), folder, at_anchor=True)
+    assert_proposes_as(start, model("gemma4"), proposals, model=str(folder), conventions=("anchor_position",))

@@ -6,12 +6,13 @@
 """
 
 import json
+import re
 import tempfile
 import zlib
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 LAYERS = {
     "model_type": "qwen3",
@@ -91,6 +92,65 @@ def _block_drafter(target, name, style, layers, keys):
     return save(config, draw(shapes) | _small_vocabulary(size, vocabulary))
 
 
+def eagle3(target, style="speculators", *, layers=None, **keys):
+    """`style` is "speculators" or "original"."""
+    text = text_config(target)
+    hidden, vocabulary, last = text["hidden_size"], text["vocab_size"], text["num_hidden_layers"] - 1
+    own = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": hidden, "vocab_size": vocabulary}
+    layers, keys = LAYERS | own | (layers or {}), {"draft_vocab_size": vocabulary * 3 // 4} | keys
+    size, layer = keys["draft_vocab_size"], "midlayer" if style == "original" else "layers.0"
+    shapes = _layer(layer, layers, 2 * hidden, normed=layers["model_type"] == "qwen3")
+    shapes |= {f"{layer}.hidden_norm.weight": (hidden,), "norm.weight": (hidden,), "fc.weight": (hidden, 3 * hidden)}
+    shapes |= {"lm_head.weight": (size, hidden)}
+    shapes |= {"input_norm.weight": (3 * hidden,)} if keys.get("norm_before_fc") else {}
+    shapes |= {f"fc_norm.{index}.weight": (hidden,) for index in range(3) if keys.get("fc_norm")}
+    if style == "original":
+        config = layers | keys | {"architectures": ["LlamaForCausalLM"]}
+    else:
+        keys = {"eagle_aux_hidden_state_layer_ids": [1, last, 0], "norm_before_residual": True} | keys
+        config = _speculators("eagle3", layers, keys) | {"architectures": ["Eagle3DraftModel"]}
+        shapes["embed_tokens.weight"] = (vocabulary, hidden)
+    return save(config, draw(shapes) | _small_vocabulary(size, vocabulary))
+
+
+def assistant(target, *, layers=None, **keys):
+    """For a Gemma 4, whose config spells its global heads as the published ones do."""
+    text = text_config(target)
+    kinds, backbone, vocabulary = ["sliding_attention", "full_attention"], text["hidden_size"], text["vocab_size"]
+    own = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_kv_shared_layers": 2}
+    own |= {"layer_types": kinds, "final_logit_softcapping": None, "use_bidirectional_attention": None}
+    own |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    layers = text | own | {"enable_moe_block": False, "use_double_wide_mlp": False} | (layers or {})
+    hidden = layers["hidden_size"]
+    shapes = {"model.embed_tokens.weight": (vocabulary, hidden), "model.norm.weight": (hidden,)}
+    shapes |= {"pre_projection.weight": (hidden, 2 * backbone), "post_projection.weight": (backbone, hidden)}
+    for index, kind in enumerate(layers["layer_types"]):
+        layer, dim = f"model.layers.{index}", layers["global_head_dim" if kind == "full_attention" else "head_dim"]
+        whole = _layer(layer, layers | {"head_dim": dim})
+        shapes |= {name: shape for name, shape in whole.items() if not re.search(r"\.[kv]_", name)}
+        shapes |= {f"{layer}.{side}_feedforward_layernorm.weight": (hidden,) for side in ("pre", "post")}
+        shapes[f"{layer}.layer_scalar"] = (1,)
+    tensors = draw(shapes)
+    if keys.get("use_ordered_embeddings"):
+        tensors |= draw({"masked_embedding.centroids.weight": (keys["num_centroids"], hidden)})
+        tensors["masked_embedding.token_ordering"] = _shuffled(vocabulary)
+    config = {"architectures": ["Gemma4AssistantForCausalLM"], "model_type": "gemma4_assistant"}
+    return save(config | {"backbone_hidden_size": backbone, "text_config": layers} | keys, tensors)
+
+
+def with_mtp_head(target):
+    """A copy of a dense Qwen3.5's folder, with a head inside."""
+    text = text_config(target)
+    hidden, queries = text["hidden_size"], text["num_attention_heads"] * text["head_dim"]
+    shapes = _layer("mtp.layers.0", text) | {"mtp.layers.0.self_attn.q_proj.weight": (2 * queries, hidden)}
+    shapes |= {f"mtp.{name}.weight": (hidden,) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    head = draw(shapes | {"mtp.fc.weight": (hidden, 2 * hidden)})
+    head = {name: tensor - (tensor.ndim == 1) * 1 for name, tensor in head.items()}  # norms are stored less one
+    config = json.loads((Path(target) / "config.json").read_text())
+    config.get("text_config", config)["mtp_num_hidden_layers"] = 1
+    return save(config, load_file(Path(target) / "model.safetensors") | head)
+
+
 def _speculators(method, layers, keys):
     about = {
         "algorithm": method,
@@ -105,20 +165,24 @@ def _biased(module, outputs, inputs):
     return {f"{module}.weight": (outputs, inputs), f"{module}.bias": (outputs,)}
 
 
-def _layer(prefix, layers, inputs=None):
+def _layer(prefix, layers, inputs=None, normed=True):
     hidden, width, dim = layers["hidden_size"], layers["intermediate_size"], layers["head_dim"]
     queries, keys = layers["num_attention_heads"] * dim, layers["num_key_value_heads"] * dim
     shapes = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
     shapes |= {"mlp.gate_proj": (width, hidden), "mlp.up_proj": (width, hidden), "mlp.down_proj": (hidden, width)}
     shapes |= {f"self_attn.{n}_proj": (queries if n == "q" else keys, inputs or hidden) for n in "qkv"}
-    shapes |= {"self_attn.o_proj": (hidden, queries), "self_attn.q_norm": (dim,), "self_attn.k_norm": (dim,)}
+    shapes |= {"self_attn.o_proj": (hidden, queries)} | {f"self_attn.{n}_norm": (dim,) for n in "qk" if normed}
     return {f"{prefix}.{name}.weight": shape for name, shape in shapes.items()}
+
+
+def _shuffled(count):
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0))
 
 
 def _small_vocabulary(size, vocabulary):
     if size == vocabulary:
         return {}
-    kept = torch.randperm(vocabulary, generator=torch.Generator().manual_seed(0))[:size].sort().values
+    kept = _shuffled(vocabulary)[:size].sort().values
     mask = torch.zeros(vocabulary, dtype=torch.bool).index_fill(0, kept, True)
     return {"d2t": kept - torch.arange(size), "t2d": mask}
 

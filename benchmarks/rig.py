@@ -66,11 +66,8 @@ class Rig:
 
     def capture(self) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self.engine.runner.graphs._pool)
-        try:
+        with self.engine.runner.graphs.capturing(graph):
             list(self.step(self._load.shape))
-        finally:
-            graph.capture_end()
         return graph
 
     def milliseconds(self, graph: torch.cuda.CUDAGraph, repeats: int = 9) -> float:

@@ -23,7 +23,6 @@ from paceline.kernels.attention import tiles as attention
 from paceline.kernels.gemm import tiles as gemm
 from tests.kernels.compile import impersonate
 
-SKIPPED = (18432, 9216, 262144)
 overrides: dict[tuple, tuple] = {}
 seen: dict[tuple, tuple] = {}
 
@@ -52,26 +51,19 @@ def candidates(problem, default) -> Iterator[tuple]:
         shapes = [
             (tile, warps) for tile, warps in [(16, 4), (32, 4), (32, 8), (64, 4), (128, 8)] if tile <= max(rows, 16)
         ]
-        for (rows, warps), (keys, stages), copies in itertools.product(
-            shapes[-4:], [(16, 7), (32, 3), (32, 5), (32, 7), (64, 3), (64, 5)], (False, True)
-        ):
+        pipelines = [(16, 7), (32, 3), (32, 5), (32, 7), (64, 3), (64, 5)]
+        for (rows, warps), (keys, stages) in itertools.product(shapes[-4:], pipelines):
             halves = problem.heads.value_dim > 256 and rows > 32
             if 2 * (rows + stages // 2 * keys) * problem.heads.width < 300_000:
-                yield attention.Tiles(rows, keys, halves, warps, stages, default.programs, copies)
+                yield attention.Tiles(rows, keys, halves, warps, stages, default.programs)
 
 
 def refinements(problem, best) -> Iterator[tuple]:
     if isinstance(problem, gemm.Problem):
-        for ahead in {min(ahead, problem.steps // best.parts) for ahead in (0, 2, 4) if not problem.routed}:
+        for ahead in {min(ahead, problem.steps // best.parts) for ahead in (0, 3) if not problem.routed}:
             yield best._replace(prefetch=ahead)
-        yield best._replace(hasty=not best.hasty)
-        yield best._replace(stagger=not best.stagger)
     else:
-        yield from (best._replace(programs=int(best.programs * factor)) for factor in (1.1, 2.1))
-
-
-def _worth_tuning(problem) -> bool:
-    return not isinstance(problem, gemm.Problem) or problem.outputs not in SKIPPED
+        yield from (best._replace(programs=int(best.programs * factor)) for factor in (0.5, 2))
 
 
 def problems(step, text: str) -> list[tuple]:
@@ -79,7 +71,7 @@ def problems(step, text: str) -> list[tuple]:
     with runtime.compiling(load=False):
         list(step(Load.read(text.lstrip("ga")).shape))
     kinds = {"g": gemm.Problem, "a": attention.Problem}.get(text[0], tuple)
-    return [problem for problem in seen if isinstance(problem, kinds) and _worth_tuning(problem)]
+    return [problem for problem in seen if isinstance(problem, kinds)]
 
 
 def compile_share(gpu, loads: str, flags: list[str], share: int, shares: int) -> None:

@@ -1,6 +1,8 @@
 """Replays a generator of device work as CUDA graphs, one from each `yield` to the next."""
 
+import gc
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 import torch
@@ -30,9 +32,17 @@ class Graphs(Generic[Key, Value]):
             pieces: list[tuple[torch.cuda.CUDAGraph, Value]] = []
             while not pieces or not self._is_last(pieces[-1][1]):
                 graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                value = next(work)
-                graph.capture_end()
-                pieces.append((graph, value))
+                with self.capturing(graph):
+                    pieces.append((graph, next(work)))
             self._captured[key] = pieces
         return self._captured[key]
+
+    @contextmanager
+    def capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        gc.disable()  # freeing a pinned buffer or a graph would end the capture
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        try:
+            yield
+        finally:
+            graph.capture_end()
+            gc.enable()

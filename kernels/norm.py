@@ -135,6 +135,6 @@ def add_norm(residual: Tensor | None, branch: Branch, norm: Norm, scale: float =
         OUTS=norm.weights.numel() // hidden,
         EPS=norm.eps,
         BLOCK=block,
-        num_warps=min(max(block // 256, 1), 16 if rows <= 256 else 8),
+        num_warps=min(max(block // 256, 1), 16 if rows <= 256 else max(block // 1024, 4)),
     )
     return new_residual, out

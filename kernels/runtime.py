@@ -13,6 +13,7 @@ import triton
 
 P = ParamSpec("P")
 R = TypeVar("R")
+S = TypeVar("S")
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,24 @@ def compiling(load: bool = True) -> Iterator[list[Any]]:
             # Loading a kernel builds its launcher with the C compiler, which is as slow as compiling it.
             device = torch.cuda.current_device()
             list(pool.map(lambda kernel: (torch.cuda.set_device(device), kernel.run), kernels))  # type: ignore[func-returns-value]
+
+
+@functools.cache
+def _second_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def side_by_side(first: Callable[[], R], second: Callable[[], S]) -> tuple[R, S]:
+    """In a graph, the two run at once: each may be too small to fill the GPU."""
+    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        return first(), second()
+    main, side = torch.cuda.current_stream(), _second_stream()
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        result = first()
+    both = result, second()
+    main.wait_stream(side)
+    return both
 
 
 def report_compiles(report: Callable[[str], None]) -> None:

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from paceline.kernels import runtime
 from paceline.kernels.attention import tiles, wide
@@ -76,23 +75,12 @@ def _attend_one(queries: Tensor, cache: LayerCache, slot: int, keys: Tensor, vis
     return mixed.reshape(queries.shape[1], -1, heads.value_dim).transpose(0, 1) * cache.value_scale
 
 
-@triton.jit
-def _load_tile(
-    Cache: tl.tensor, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    if isinstance(Cache, tl.tensor_descriptor):
-        return Cache.load([row.to(tl.int32), column])
-    else:
-        return tl.load(Cache + row * WIDTH + column + tl.arange(0, ROWS)[:, None] * WIDTH + tl.arange(0, COLUMNS))
-
-
 @triton.jit(
     do_not_specialize=["table_stride", "window", "whole_round", "fixed_window", "first_key", "splits", "first_row"]
 )
 def _attend(
     Queries: tl.tensor,
     Cache: tl.tensor,
-    KeyCache: tl.tensor,
     Table: tl.tensor,
     SpanTable: tl.tensor,
     Limits: tl.tensor,
@@ -165,14 +153,13 @@ def _attend(
     total = tl.zeros((BM, MINE), tl.float32)
     for at in range(start, end, BN):
         # Past `end` a tile holds stale or zeroed rows, never NaN, so a zero weight is enough to hide them.
-        stored = locate(pages, at) + head * PAGE
-        values = _load_tile(Cache, stored, share * MINE, BN, MINE, WIDTH).to(q.dtype)
-        scores = tl.dot(q, tl.trans(_load_tile(KeyCache, stored, VALUE_DIM, BN, KEY_DIM, WIDTH).to(q.dtype)))
+        stored = Cache + (locate(pages, at) + head * PAGE) * WIDTH + keys[:, None] * WIDTH
+        values = tl.load(stored + mine).to(q.dtype)
+        scores = tl.dot(q, tl.trans(tl.load(stored + VALUE_DIM + key_dims).to(q.dtype)))
         if SHARED:
             scores = tl.dot(q_mine, tl.trans(values), scores)
             if SHARES == 2:
-                others = _load_tile(Cache, stored, (1 - share) * MINE, BN, MINE, WIDTH).to(q.dtype)
-                scores = tl.dot(q_other, tl.trans(others), scores)
+                scores = tl.dot(q_other, tl.trans(tl.load(stored + other).to(q.dtype)), scores)
         scores *= scale
         if (at < clear_start) | (at + BN > clear_end):
             key = (at + keys)[None, :]
@@ -206,16 +193,26 @@ def _merge_splits(
     splits: tl.tensor,
     DIM: tl.constexpr,
     SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    split, dims = tl.arange(0, SPLITS), tl.arange(0, DIM)
+    """Each thread has every split of its own few values: sums across threads cost more than all the rest."""
+    row, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     await_inputs(EARLY)
-    log_sums = tl.load(LogSums + row * splits + split, split < splits, -float("inf"))
-    partial = tl.load(Partial + (row * splits + split)[:, None] * DIM + dims[None, :], (split < splits)[:, None])
-    weights = tl.exp2(log_sums - tl.max(log_sums))[:, None]
-    total = tl.sum(tl.where(weights == 0, 0.0, weights * partial.to(tl.float32)), 0)
-    tl.store(Out + row * DIM + dims, total / tl.sum(weights))
+    log_sums: tl.tuple = ()
+    partials: tl.tuple = ()
+    top = -1e30
+    for split in tl.static_range(SPLITS):
+        log_sums += (tl.load(LogSums + row * splits + split, split < splits, -float("inf")),)
+        partials += (tl.load(Partial + (row * splits + split) * DIM + dims, split < splits),)
+    for split in tl.static_range(SPLITS):
+        top = tl.maximum(top, log_sums[split])
+    total, mass = tl.zeros((BLOCK,), tl.float32), 0.0
+    for split in tl.static_range(SPLITS):
+        weight = tl.exp2(log_sums[split] - top)
+        total += tl.where(weight == 0, 0.0, weight * partials[split].to(tl.float32))
+        mass += weight
+    tl.store(Out + row * DIM + dims, total / mass)
 
 
 @runtime.defined_by(attend_torch)
@@ -248,14 +245,10 @@ def _attend_spans(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight, 
     if as_gemms:
         wide.attend_wide(queries, cache, spans, scale, target, log_sums)
     else:
-        values = keys = cache.rows
-        if chosen.copy_engine:
-            values = TensorDescriptor.from_tensor(cache.rows, [chosen.keys, heads.value_dim // shares])
-            keys = TensorDescriptor.from_tensor(cache.rows, [chosen.keys, heads.key_dim])
         runtime.launch(
             _attend,
             (programs, heads.number * splits, len(spans.table)),
-            *(queries, values, keys, cache.table, spans.table, sight.limits(rows, spans), spans.ancestors),
+            *(queries, cache.rows, cache.table, spans.table, sight.limits(rows, spans), spans.ancestors),
             *(target, log_sums),
             *(cache.table.stride(0), scale, cache.value_scale),
             *(sight.window, int(sight.whole_round), int(sight.fixed_window), sight.first_key, splits, spans.first),
@@ -271,12 +264,13 @@ def _attend_spans(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight, 
             num_stages=chosen.stages,
         )
     if splits > 1:
-        padded = runtime.power_of_two(max(splits, 4))
+        block = min(heads.value_dim, 256 if splits <= 8 else 128)
         runtime.launch(
             _merge_splits,
-            (len(target),),
+            (len(target), heads.value_dim // block),
             *(target, log_sums, out[spans.first :], splits),
             DIM=heads.value_dim,
-            SPLITS=padded,
-            num_warps=min(max(padded * heads.value_dim // 2048, 1), 8),
+            SPLITS=runtime.power_of_two(max(splits, 4)),
+            BLOCK=block,
+            num_warps=1,
         )

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from paceline.kernels.attention.cache import Heads
 from paceline.kernels.runtime import Gpu, power_of_two
 
+SCRATCH_BYTES = 18 << 10
+
 
 class Problem(NamedTuple):
     heads: Heads
@@ -23,18 +25,18 @@ class Tiles(NamedTuple):
     stages: int
     programs: int
     """Keys are split until there are about this many programs."""
-    copy_engine: bool = False
 
 
 @cache
 def choose(gpu: Gpu, problem: Problem) -> Tiles:
-    heads, rows = problem.heads, problem.rows or 128
+    """Tuned inside whole steps on an H100, with `benchmarks/tune.py`, and shrunk to fit other GPUs."""
+    heads, wide = problem.heads, problem.heads.value_dim > 256
     roomy = gpu.shared_bytes > 200_000
-    widest = 128 if roomy and heads.value_dim <= 256 else 64 if roomy or heads.value_dim <= 256 else 16
-    tile = min(max(power_of_two(rows), 16), widest)
-    keys, stages = 64, 3
-    while 2 * (tile * heads.query_dim + (stages - 1) * keys * heads.width) > gpu.shared_bytes * 0.9:
-        keys, stages = (keys // 2, stages) if keys > 16 else (keys, stages - 1)
-    if tile <= 32 and roomy:
-        keys, stages = 32, 5
-    return Tiles(tile, keys, heads.value_dim > 256 and tile > 32, 8 if tile == 128 else 4, stages, gpu.processors)
+    widest = (64 if roomy else 16) if wide else 128 if roomy else 64 if gpu.shared_bytes > 90_000 else 32
+    rows = min(max(power_of_two(problem.rows or 128), 16), widest)
+    keys, buffers = (64, 2) if not wide and rows in (16, 128) else (32, 3)
+    while 2 * (rows * heads.query_dim + buffers * keys * heads.width) + SCRATCH_BYTES > gpu.shared_bytes:
+        keys, buffers = (keys, buffers - 1) if buffers > 2 or keys == 16 else (keys // 2, buffers)
+    # Every other stage of the pipeline goes to the page table, and Hopper's wide products hold one more buffer.
+    stages = 2 * buffers + (-1 if rows >= 64 and gpu.at_least(90) else 1)
+    return Tiles(rows, keys, wide and rows > 32, 8 if rows == 128 else 4, stages, gpu.processors)

@@ -15,7 +15,7 @@ from paceline.kernels.batch import Spans, load_span
 from paceline.kernels.device import await_inputs
 
 ROWS = tl.constexpr(128)
-KEYS = tl.constexpr(256)
+KEYS = tl.constexpr(128)
 VALUES = tl.constexpr(256)
 SCRATCH_BYTES = 576 << 20
 
@@ -52,6 +52,7 @@ def _score(
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
     DIM: tl.constexpr,
+    IDLE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     unit, key_tile = tl.program_id(0), tl.program_id(1)
@@ -62,13 +63,18 @@ def _score(
         stored = locate(Table + slot * table_stride, tl.minimum(keys, end - 1)) + head * PAGE
         left, right = Queries + rows[:, None] * DIM + dims[None, :], Cache + stored[None, :] * WIDTH + dims[:, None]
         scores = tl.zeros((ROWS, KEYS), tl.float32)
-        for at in range(0, DIM, 64):
+        for taken in range(0, DIM - 2 * IDLE, 64):
+            at = tl.multiple_of(tl.where(taken < VALUES - IDLE, IDLE, 2 * IDLE) + taken, 64)
             scores = tl.dot(tl.load(left + at), tl.load(right + (WIDTH - DIM) + at).to(left.dtype.element_ty), scores)
         scores = tl.where(keys[None, :] <= positions[:, None], scores * scale, -float("inf"))
         top = tl.ceil(tl.maximum(tl.max(scores, 1), -1e30))  # whole, so that rescaling a tile is exact
         weights = tl.exp2(scores - top[:, None])
         entries = (unit * key_tiles + key_tile).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-        tl.store(Weights + entries[:, None] * KEYS + tl.arange(0, KEYS)[None, :], weights)
+        tile, columns = (
+            Weights + (unit * key_tiles + key_tile).to(tl.int64) * (ROWS * KEYS),
+            tl.arange(0, KEYS)[None, :],
+        )
+        tl.store(tile + columns // PAGE * (ROWS * PAGE) + tl.arange(0, ROWS)[:, None] * PAGE + columns % PAGE, weights)
         tl.store(Tops + entries, top)
         tl.store(Masses + entries, tl.sum(weights, 1))
 
@@ -113,11 +119,10 @@ def _mix(
 
     keys, dims = tl.arange(0, PAGE), tl.program_id(0) * VALUES + tl.arange(0, VALUES)
     total = tl.zeros((ROWS, VALUES), tl.float32)
-    for page in range(start // PAGE, tl.cdiv(end, PAGE)):
-        key = tl.cast(page, tl.int32) * PAGE
-        tile, within = entries + key // KEYS * ROWS, key % KEYS
-        weights = tl.load(Weights + tile[:, None] * KEYS + within + keys[None, :])
-        weights *= tl.exp2(tl.load(Tops + tile) - top).to(weights.dtype)[:, None]
+    Weights += (unit * key_tiles).to(tl.int64) * (ROWS * KEYS) + tl.arange(0, ROWS)[:, None] * PAGE + keys[None, :]
+    for key in range(start, end, PAGE):
+        weights = tl.load(Weights + key * ROWS)
+        weights *= tl.exp2(tl.load(Tops + entries + key // KEYS * ROWS) - top).to(weights.dtype)[:, None]
         stored = locate(Table + slot * table_stride, key) + head * PAGE
         values = tl.load(Cache + stored * WIDTH + keys[:, None] * WIDTH + dims[None, :])
         total = tl.dot(weights, values.to(weights.dtype), total)
@@ -151,16 +156,24 @@ def attend_wide(
     tops, masses = (spans.table.new_empty(weights.shape[:3], dtype=torch.float32) for _ in range(2))
     shared = cache.rows, cache.table, spans.table, weights, tops, masses
     options = {"HEADS": heads.number, "GROUP": group, "WIDTH": heads.width, "num_warps": 8}
+    # Where values are keys, a query is zero in the rotated dimensions that start each half of them.
+    idle = heads.key_dim // 2 // 64 * 64 if heads.values_are_keys else 0
     for first in range(0, units, slab):
         count, sizes = min(slab, units - first), (cache.table.stride(0), first, tiles, key_tiles)
         runtime.launch(
-            _score, (count, key_tiles), queries, *shared, *sizes, scale, DIM=heads.query_dim, num_stages=4, **options
+            _score,
+            (count, key_tiles),
+            *(queries, *shared, *sizes, scale),
+            DIM=heads.query_dim,
+            IDLE=idle,
+            num_stages=3,
+            **options,
         )
         runtime.launch(
             _mix,
             (heads.value_dim // VALUES.value, count, 1 if log_sums is None else log_sums.shape[1]),
             *(*shared, out, log_sums, *sizes, spans.first, cache.value_scale),
             VALUE_DIM=heads.value_dim,
-            num_stages=5,
+            num_stages=7,
             **options,
         )

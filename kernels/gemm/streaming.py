@@ -57,8 +57,6 @@ def _streaming_gemm(
     BN: tl.constexpr,
     PARTS: tl.constexpr,
     AHEAD: tl.constexpr,
-    HASTY: tl.constexpr,
-    STAGGER: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     STEP: tl.constexpr = WIDTH * PLANES
@@ -79,7 +77,7 @@ def _streaming_gemm(
                 ahead = ((tile * (BN // TILE_ROWS) + piece).to(tl.int64) * STEPS + first) * (TILE_ROWS * WIDTH)
                 prefetch(Words + ahead, AHEAD * TILE_ROWS * WIDTH * 2)
         tl.extra.cuda.gdc_wait()
-        if HASTY:
+        if ACTIVATION is None:
             tl.extra.cuda.gdc_launch_dependents()
 
     if Counts is None:
@@ -105,7 +103,7 @@ def _streaming_gemm(
     if InputScales is None:
         inputs = X + x_rows[None, :].to(tl.int64) * (STEPS * STEP) + tl.arange(0, WIDTH)[:, None]
         for taken in range(STEPS // PARTS):
-            step = first + ((taken + tile) % (STEPS // PARTS) if STAGGER else taken)
+            step = first + taken
             planes = load_planes(
                 Words, Scales, Zeros, weight_rows, step, KIND, STEPS, WIDTH, GROUPS, PLANES, PTX, X.dtype.element_ty
             )
@@ -118,7 +116,7 @@ def _streaming_gemm(
         for step in range(STEPS):
             total = tl.dot(tl.load(codes + step * STEP), tl.load(inputs + step * STEP, live[None, :], 0.0), total)
         total *= tl.load(InputScales + x_rows, live, 0.0)[None, :]
-    if EARLY:
+    if EARLY and ACTIVATION is not None:  # a GEMM follows, and if launched sooner it would crowd onto a few processors
         tl.extra.cuda.gdc_launch_dependents()
 
     if RowScales is not None:
@@ -173,7 +171,9 @@ def stream(
         row_tile = tiles.row_tile(gpu, min(routes.weights.shape[1], 2 * runtime.ceil_div(rows, experts) + 4))
         blocks = min(rows, experts + rows // row_tile)
     steps = weight.inputs // weight.step
-    problem = tiles.Problem(weight.kind, outputs, steps, weight.width, row_tile, may_split, routes is not None)
+    problem = tiles.Problem(
+        weight.kind, outputs, steps, weight.width, row_tile, may_split, routes is not None, x.itemsize
+    )
     chosen = tiles.choose(gpu, problem)
     out = x.new_empty(chosen.parts, rows, outputs // 2 if activation else outputs, dtype=dtype)
     runtime.launch(
@@ -191,8 +191,6 @@ def stream(
         BN=chosen.outputs,
         PARTS=chosen.parts,
         AHEAD=chosen.prefetch,
-        HASTY=chosen.hasty,
-        STAGGER=chosen.stagger,
         num_warps=chosen.warps,
         num_stages=chosen.stages,
     )

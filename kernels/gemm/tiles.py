@@ -17,6 +17,7 @@ class Problem(NamedTuple):
     """The row tile."""
     may_split: bool
     routed: bool
+    input_bytes: int
 
 
 class Tiles(NamedTuple):
@@ -27,25 +28,43 @@ class Tiles(NamedTuple):
     stages: int
     prefetch: int
     """Steps of weights requested before the kernel's inputs are ready."""
-    hasty: bool = False
-    """Whether the next kernel may be launched at this one's start, not near its end."""
-    stagger: bool = False
 
 
 def row_tile(gpu: Gpu, rows: int) -> int:
     return min(max(power_of_two(rows), 8 if gpu.capability == 90 else 16), 128 if gpu.shared_bytes > 200_000 else 64)
 
 
+def _parts(problem: Problem, tile: int, programs: int) -> int:
+    """The most equal parts that make no more than `programs`."""
+    most = min(programs // ceil_div(problem.outputs, tile), problem.steps // 2, 12) if problem.may_split else 1
+    return max(count for count in range(1, max(most, 1) + 1) if problem.steps % count == 0)
+
+
 @cache
 def choose(gpu: Gpu, problem: Problem) -> Tiles:
-    kind, outputs, steps, width, rows, may_split, routed = problem
-    tile = 128 if (rows >= 64 and (outputs >= 4096 or routed)) or outputs > 64 * 4 * gpu.processors else 64
-    programs = ceil_div(outputs, tile)
-    wanted = gpu.processors * (4 if tile == 64 else 2 if rows <= 64 else 1)
-    most = min(wanted // programs, steps // 2, 12) if may_split else 1
-    parts = max(count for count in range(1, max(most, 1) + 1) if steps % count == 0)
-    stage_bytes = 2 * width * (tile + rows * PLANES[kind])
-    stages = max(2, min(4 if kind != "fp8" else 6, gpu.shared_bytes // stage_bytes // (1 if rows > 32 else 2)))
-    ahead = 0 if routed else min(steps // parts, (8 << 20) // (programs * parts * tile * width * 2))
-    stages = 3 if tile == 128 and rows <= 16 else stages
-    return Tiles(tile, parts, 4 if rows <= 32 else tile // 16, stages, 0 * ahead, may_split)
+    """Tuned inside whole steps on an H100, with `benchmarks/tune.py`.
+
+    All programs should be resident at once, and evenly spread. So wide tiles are used if they make one full wave or
+    several, and the pipeline is as deep as the programs sharing a processor leave room for.
+    """
+    rows, processors = problem.rows, gpu.processors
+    waves = ceil_div(problem.outputs, 128) * _parts(problem, 128, processors) / processors
+    if problem.routed:
+        wide = rows >= 128
+    else:
+        wide = rows >= 128 or (rows not in (16, 32) and 0.9 <= waves <= 1) or (rows == 8 and waves > 2) or waves > 8
+    tile = 128 if wide else 64
+    parts = _parts(problem, tile, processors if wide else processors * (2 if rows == 32 else 3))
+    sharing = 3 if problem.routed else min(ceil_div(ceil_div(problem.outputs, tile) * parts, processors), 4)
+
+    if rows > 8:
+        stages = 4 if sharing <= 2 or problem.kind == "fp8" else 3 if rows <= 32 or problem.kind == "plain" else 2
+    elif problem.kind in ("nvfp4", "int4"):
+        stages = 3 if sharing > 2 else 7 if (sharing, parts) == (1, 1) else 5
+    else:
+        stages = 3 if waves > 8 else 5
+    stage_bytes = problem.width * (2 * tile + rows * PLANES[problem.kind] * problem.input_bytes) + 16 * tile
+    stages = max(min(stages, gpu.shared_bytes // stage_bytes // (2 if problem.routed else 1)), 2)
+    warps = 8 if wide and rows >= 64 and not problem.routed else 4
+    prefetch = min(3, problem.steps // parts) if wide and rows == 8 and sharing <= 3 else 0
+    return Tiles(tile, parts, warps, stages, prefetch)

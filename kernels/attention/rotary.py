@@ -139,11 +139,11 @@ def _rotate_and_store(
     pair = tl.arange(0, DIM // 2)[None, :]
     low = pair // SPAN * SPAN + pair
     turns = pair < PAIRS
-    cos, sin = tl.load(Cos + row * PAIRS + pair, turns, 1.0), tl.load(Sin + row * PAIRS + pair, turns, 0.0)
     place = locate(Table + tl.load(Slots + row) * table_stride, tl.load(Indices + row))
     stride = tl.num_programs(1).to(tl.int64) * COLUMNS
     await_inputs(EARLY)
 
+    cos, sin = tl.load(Cos + row * PAIRS + pair, turns, 1.0), tl.load(Sin + row * PAIRS + pair, turns, 0.0)
     if block < QUERY_BLOCKS:
         heads = (block * HEADS + tl.arange(0, HEADS))[:, None]
         live = heads < QUERY_HEADS

@@ -1,6 +1,7 @@
 """Turns the settings into a model, a drafter and the layout of their caches, on a device."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -15,6 +16,8 @@ from paceline.engine.draft.base import Drafter
 from paceline.engine.errors import StartupError
 from paceline.engine.models import check_supported, load_model
 from paceline.engine.models.base import Model
+from paceline.engine.vision.encoder import Encoder, load_encoder
+from paceline.engine.vision.families import find_family
 from paceline.engine.weights.checkpoint import open_checkpoint
 from paceline.engine.weights.quantize import resolve_quantization
 from paceline.engine.weights.scope import Scope
@@ -29,6 +32,7 @@ class Loaded:
     model: Model
     drafter: Drafter | None
     caches: CacheStorage
+    encoder: Encoder | None = None
 
 
 def select_device(config: EngineConfig) -> tuple[torch.device, torch.dtype]:
@@ -37,6 +41,8 @@ def select_device(config: EngineConfig) -> tuple[torch.device, torch.dtype]:
         raise StartupError("--device cuda was asked for, but torch sees no GPU.")
     on_gpu = config.device != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    if on_gpu:
+        torch.cuda.set_stream(torch.cuda.Stream(device))  # graphs cannot be captured on the default stream
     if config.dtype == "float16":
         logger.info("Computing in bfloat16: these models' activations overflow float16.")
     exact = config.dtype == "float32" or (config.dtype == "auto" and not on_gpu)
@@ -49,6 +55,7 @@ def load(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Load
     folder = hub.fetch(config.model, config.revision)
     raw = hub.read_config(folder, config.hf_overrides)
     check_supported(raw)
+    finding_family = ThreadPoolExecutor(1).submit(find_family, config, folder, raw)  # imports while weights load
     choice = choose.named(speculation, folder, raw) if speculation else None
 
     folder = hub.fetch(config.model, config.revision, weights=not dummy)
@@ -70,7 +77,11 @@ def load(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Load
             scope, checkpoint=open_checkpoint(draft_folder, choice.config, device, dummy), quantization=rounding
         )
         drafter = choose.load_drafter(scope, choice, speculation, model, config.max_num_seqs)
-    return Loaded(folder, model, drafter, caches)
+
+    encoder = None
+    if family := finding_family.result():
+        encoder = load_encoder(family, Scope(open_checkpoint(folder, raw, device, dummy), caches, dtype))
+    return Loaded(folder, model, drafter, caches, encoder)
 
 
 def _cache_dtype(config: EngineConfig, declared_fp8: bool, dtype: torch.dtype) -> torch.dtype:

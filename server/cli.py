@@ -15,6 +15,7 @@ from paceline.server.flags.flag import UsageError
 # Each module has `add_arguments(parser)` and `run(args) -> int`.
 _TOOLS = {
     "bench": ("paceline.server.bench", "measure the speed of any OpenAI-compatible server"),
+    "check-draft": ("paceline.server.check_draft", "measure how often a drafter is right, on real weights"),
     "parse": ("paceline.server.parse_command", "split model output into reasoning, content and tool calls"),
 }
 _SERVE = "serve a model over HTTP"

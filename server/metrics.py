@@ -17,6 +17,9 @@ log = logging.getLogger(__name__)
 FINISH_REASONS = ("stop", "length", "abort", "error", "repetition")
 SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6, 8)] + [1000, 3000]
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+POOR_FIT = 0.35
+"""A drafter that fits has its first token accepted in 0.7 to 0.95 of rounds."""
+ROUNDS_TO_JUDGE = 1000
 
 
 class Metrics:
@@ -29,6 +32,9 @@ class Metrics:
         self._latest = Stats()
         self._recent: Tally[str] = Tally()
         self._recent_accepted: Tally[int] = Tally()
+        speculation, real = settings.engine.speculation, settings.engine.load_format != "dummy"
+        self._drafter_on_trial = speculation.model if speculation and speculation.method != "ngram" and real else None
+        self._trial: Tally[str] = Tally()
 
         self._gauge("num_requests_running", "Sequences in the batch.").set_function(lambda: self._latest.running)
         self._gauge("num_requests_waiting", "Sequences in the queue.").set_function(lambda: self._latest.waiting)
@@ -85,6 +91,21 @@ class Metrics:
         for position, accepted in enumerate(stats.accepted_by_position):
             self._accepted_at.labels(position=position, **self._labels).inc(accepted)
             self._recent_accepted[position] += accepted
+        if self._drafter_on_trial:
+            self._judge_drafter(stats)
+
+    def _judge_drafter(self, stats: Stats) -> None:
+        """A drafter that does not fit changes no text, so nothing else would tell."""
+        self._trial.update(rounds=stats.drafts, right=sum(stats.accepted_by_position[:1]))
+        if self._trial["rounds"] >= ROUNDS_TO_JUDGE:
+            if (share := self._trial["right"] / self._trial["rounds"]) < POOR_FIT:
+                log.warning(
+                    "The first drafted token is accepted in only %.0f%% of rounds, where 70%% or more is usual. "
+                    "The drafter (%s) may not fit this model: run `paceline check-draft`.",
+                    100 * share,
+                    self._drafter_on_trial,
+                )
+            self._drafter_on_trial = None
 
     def count(self, **amounts: int) -> None:
         for name, amount in amounts.items():

@@ -58,7 +58,6 @@ def named(speculation: Speculation, folder: Path, target: dict[str, Any]) -> Cho
         return None
     if name == "auto":
         name = known.assistant_for(target) if method == "mtp" else best
-        logger.info("The best drafter known for this model is %s.", name or "its own MTP head or lookup")
     elif name is None and method == "mtp":
         name = known.assistant_for(target)
     instead = f"Use --draft {best}." if best else "Use a drafter made for this model, or none: lookup needs no model."
@@ -86,8 +85,11 @@ def built_in(
     """The model's own head."""
     if speculation.method != "ngram" and config["model_type"].startswith("qwen3_5") and has_head(checkpoint, config):
         return Choice(Kind("mtp", MtpHead), settings.model, settings.revision, config)
-    if speculation.method == "mtp":
-        raise StartupError(f"{settings.model} has no MTP head, and no assistant is known for it. Try --draft auto.")
+    if speculation.method == "mtp" or (speculation.model == "auto" and speculation.method != "ngram"):
+        raise StartupError(
+            f"{settings.model} has no MTP head, and no {'assistant' if speculation.method else 'drafter'} is known for it. "
+            "Name one with --draft, or leave the speculation flags out: lookup needs no model."
+        )
     return None
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
-from msgspec import Struct
+from msgspec import Meta, Struct
 from torch import Tensor
 
 from paceline.engine.draft.base import Drafter, Rounds
@@ -21,6 +21,7 @@ from paceline.kernels.batch import Rows, Tree, gather
 from paceline.kernels.draft.tree import Lattice
 from paceline.kernels.embedding import embed
 from paceline.kernels.gemm.ops import matmul
+from paceline.kernels.limits import MAX_NODES
 from paceline.kernels.norm import Branch, Norm, Term, add_norm
 from paceline.kernels.sampling.accept import Verdict
 from paceline.kernels.sampling.ranking import Ranking
@@ -35,11 +36,11 @@ CONVENTIONS = {
 
 
 def flatten(raw: dict[str, Any]) -> dict[str, Any]:
-    return raw | raw.get("dflash_config", {})
+    return {**raw, **raw.get("dflash_config", {})}
 
 
 class _Keys(Struct):
-    block_size: int
+    block_size: Annotated[int, Meta(ge=2, le=MAX_NODES)]
     mask_token_id: int
     target_layer_ids: list[int] = []
     aux_hidden_state_layer_ids: list[int] = []
@@ -68,7 +69,12 @@ class DFlashConfig:
         if unsupported or flat.get("is_neox_style") is False:
             raise StartupError(f"The drafter sets {(unsupported or ['is_neox_style'])[0]}, which is not supported.")
         layers = parse(raw.get("transformer_layer_config", raw), LlamaConfig)
-        return cls(parse(flat, _Keys), layers, "speculators_model_type" in raw)
+        config = cls(parse(flat, _Keys), layers, "speculators_model_type" in raw)
+        if not config.taps:
+            raise StartupError("The drafter's config names no layers of the model to read.")
+        if not 0 <= config.keys.mask_token_id < layers.vocab_size:
+            raise StartupError(f"The drafter's mask_token_id, {config.keys.mask_token_id}, is not in the vocabulary.")
+        return config
 
     @property
     def taps(self) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from paceline.engine import step
 from paceline.engine.config import Speculation
@@ -151,3 +152,21 @@ def test_the_assistant_at_the_position_that_transformers_uses(proposals):
     folder = build.assistant(model("gemma4"))
     start = references.assistant(model("gemma4"), folder, at_anchor=True)
     assert_proposes_as(start, model("gemma4"), proposals, model=str(folder), conventions=("anchor_position",))
+
+
+@torch.no_grad()
+def test_the_assistant_reads_a_scaled_fp8_cache_of_a_quantized_model(proposals):
+    target, folder = model("gemma4"), build.assistant(model("gemma4"))
+    scales = {
+        f"model.layers.{layer}.self_attn.{name}": torch.tensor(scale)
+        for layer in range(6)
+        for name, scale in (("k_scale", 0.02), ("v_scale", 0.1))
+    }
+    scaled = build.save(build.text_config(target), load_file(target / "model.safetensors") | scales)
+    speculation = Speculation(model=str(folder), tree_nodes=8, lookup=False)
+    harness = Harness(scaled, speculation=speculation, kv_cache_dtype="fp8", quantization="fp8")
+    proposals.clear()
+    harness.generate(*prompts(120, vocabulary=VOCABULARY), max_tokens=8, frequency_penalty=2)
+    start = references.assistant(target, folder)
+    errors = [logprobs[0, 0, :7] - start(text)([])[tokens[0, :7]] for text, tokens, logprobs in proposals]
+    assert 0 < torch.cat(errors).abs().mean() < 0.15

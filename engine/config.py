@@ -42,4 +42,6 @@ class EngineConfig(Struct, kw_only=True, frozen=True):
     max_num_batched_tokens: int = 8192
     max_logprobs: int = 20
     enable_prefix_caching: bool = True
+    language_model_only: bool = False
+    mm_processor_kwargs: dict[str, Any] = {}
     speculation: Speculation | None = Speculation()

@@ -56,6 +56,27 @@ class Rules(Struct, kw_only=True, frozen=True):
     starts_thinking: bool = False
 
 
+class Image(Struct, kw_only=True, frozen=True):
+    """Its embeddings replace those of a run of placeholders, which never ends the prompt."""
+
+    start: int = 0
+    grid: tuple[int, int]
+    """Rows and columns of tokens."""
+    digest: bytes
+    patches: bytes
+    """As the processor cuts them, a byte for each value."""
+    whole: bool = False
+    """Whether its tokens see each other in both directions, and so must be computed in one step."""
+
+    @property
+    def tokens(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def end(self) -> int:
+        return self.start + self.tokens
+
+
 class Submit(Struct, tag=True, kw_only=True):
     id: int
     """Unique for the engine's life. Each of a request's `n` choices is submitted apart."""
@@ -65,6 +86,8 @@ class Submit(Struct, tag=True, kw_only=True):
     priority: int = 0
     """Lower goes first."""
     cache_salt: str = ""
+    images: list[Image] = []
+    """In the prompt's order."""
 
 
 class Abort(Struct, tag=True):
@@ -131,6 +154,7 @@ class Ready(Struct, tag=True, kw_only=True):
     page_tokens: int
     cache_tokens: int
     """The longest sequence the cache could hold."""
+    takes_images: bool = False
 
 
 class Failed(Struct, tag=True):

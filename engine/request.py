@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from paceline.engine.cache.sequence import PrefixKeys, SequencePages
 from paceline.engine.grammar import Constraint
 from paceline.engine.protocol import FinishReason, Logprob, Submit
+from paceline.engine.vision.spans import ImageSpans
 
 
 class Request:
@@ -17,7 +18,11 @@ class Request:
         self.prompt_length = len(submit.prompt)
         self.tokens = list(submit.prompt)
         """The prompt and every confirmed token after it."""
-        self.keys = PrefixKeys(self.tokens, submit.cache_salt)
+        self.images = ImageSpans(submit.images)
+        self.rotary_shift = self.images.rotary_shift(self.prompt_length)
+        self.keys = PrefixKeys(self.tokens, submit.cache_salt, self.images)
+        self.error: str | None = None
+        """Set if its prompt could not be computed. Steps in flight go on, and its first output ends it."""
         self.arrived = time.monotonic()
         self.queued_seconds = 0.0
         self.cached_tokens = 0
@@ -38,6 +43,8 @@ class Request:
 
     def extend(self, tokens: list[int]) -> tuple[list[int], FinishReason | None]:
         """Keeps `tokens` as far as the reply's end, and returns those kept."""
+        if self.error:
+            return tokens[:1], "error"
         for count, token in enumerate(tokens, 1):
             self.tokens.append(token)
             if token in self._stop_ids:

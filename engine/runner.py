@@ -54,8 +54,9 @@ class Runner:
         if self.graphs and graphed:
             self.graphs.capture(shape)
         launched = Launched(plan, Moment(self._device))
+        overlay = self.step.encoder.overlay(plan) if self.step.encoder and plan.has_images else None
         upload_into(self.step.inputs, step_inputs(plan, shape), np.int32)
-        phases = self.graphs.replay(shape) if self.graphs and graphed else self.step(shape)
+        phases = self.graphs.replay(shape) if self.graphs and graphed else self.step(shape, overlay)
         if fill_masks:
             self._mask(phases, fill_masks)
         outcome = next(phases)
@@ -71,7 +72,7 @@ class Runner:
             return (padded, True) if self.graphs else (exact, False)
         rounds_rows = padded.rounds * padded.width
         rows = max(runtime.power_of_two(rounds_rows + exact.chunk_rows), 32)
-        if len(lengths) >= GRAPHED_CHUNKS or rows > WORTHWHILE_ROWS:
+        if len(lengths) >= GRAPHED_CHUNKS or rows > WORTHWHILE_ROWS or plan.has_images:
             return exact._replace(context=max(chunk.end for chunk in plan.chunks)), False
         rows -= rounds_rows
         return padded._replace(chunks=GRAPHED_CHUNKS, chunk_rows=rows, longest_chunk=rows), True

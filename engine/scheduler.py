@@ -42,6 +42,11 @@ class Plan:
     def __bool__(self) -> bool:
         return bool(self.rounds or self.chunks or self.admitted)
 
+    @property
+    def has_images(self) -> bool:
+        """Whether a chunk begins before its prompt's last image ends."""
+        return any(chunk.start < chunk.run.request.images.end for chunk in self.chunks)
+
 
 class Scheduler:
     def __init__(self, config: EngineConfig, pool: PagePool, budget: NodeBudget, draft_rows: int = 0) -> None:
@@ -87,6 +92,10 @@ class Scheduler:
 
     def plan(self) -> Plan:
         plan = Plan()
+        for run in self._running.values():
+            if len(run.request.tokens) - 1 == run.first_anchor:  # from its first reply on, `confirm` does this
+                run.pages.publish(run.filled)
+                run.pages.trim(run.filled)
         ready = sorted((run for run in self._running.values() if run.wants_round), key=lambda run: run.request.order)
         if started := [run.request for run in ready if run.has_started]:
             plan.width = self._budget.choose(started, len(ready))
@@ -130,11 +139,11 @@ class Scheduler:
 
     def _plan_chunk(self, plan: Plan, run: Run, tokens: int) -> int:
         start = run.filled
-        run.pages.publish(start)
-        run.pages.trim(start)
         end = run.pages.chunk_end(start, min(start + tokens, run.first_anchor))
+        end = run.request.images.chunk_end(start, end, may_grow=not plan.chunks)
         while end > start and not run.pages.reserve(end, chunk=True):
             end = run.pages.chunk_end(start, (start + end) // 2) if end - start > PAGE_TOKENS else start
+            end = run.request.images.chunk_end(start, end)
         if end > start:
             run.filled = end
             run.pages.publish(end, launched=False)
@@ -150,7 +159,7 @@ class Scheduler:
         anchor = len(request.tokens) - 1
         pages = SequencePages(self.pool, request.keys if self._config.enable_prefix_caching else None)
         cached = pages.resume(anchor, reuse=not request.wants_prompt_logprobs)
-        if not pages.fits(anchor + LEAST_STEP, LEAST_STEP):
+        if not pages.fits(anchor + LEAST_STEP, max(LEAST_STEP, request.images.longest_whole)):
             pages.release()
             return None
         del self._queued[heapq.heappop(self._waiting).id]

@@ -3,14 +3,17 @@
 import numpy as np
 import torch
 
+from paceline.engine.models.base import TEXT_ONLY, Overlay
 from paceline.engine.request import Run
 from paceline.engine.transfer import upload, upload_into
-from paceline.kernels.batch import History
+from paceline.kernels.batch import History, Rows
+from paceline.kernels.embedding import embed
 from paceline.kernels.sampling.settings import IN_PROMPT, IS_STOP, SamplerState, Settings
 
 
 class Slots:
-    def __init__(self, count: int, longest: int, vocab_size: int, device: torch.device) -> None:
+    def __init__(self, count: int, longest: int, vocab_size: int, device: torch.device, shifted: bool = False) -> None:
+        """If `shifted`, images move the rotary positions of the text after them."""
         self._device = device
         self._vocab_size = vocab_size
         self.history = History(
@@ -23,11 +26,20 @@ class Slots:
             torch.empty(count, vocab_size, dtype=torch.int32, device=device),
             torch.empty(count, vocab_size, dtype=torch.float32, device=device),
         )
+        self._rotary_shifts = torch.zeros(count, 1, dtype=torch.int32, device=device) if shifted else None
+
+    def overlay(self, rows: Rows) -> Overlay:
+        """For rows that come after all their prompts' images."""
+        if self._rotary_shifts is None:
+            return TEXT_ONLY
+        return Overlay(rotary_shifts=embed(self._rotary_shifts, rows.slots)[:, 0])
 
     def admit(self, run: Run) -> None:
         request, sampling, slot = run.request, run.request.sampling, run.slot
         upload_into(self.history.tokens[slot], request.tokens, np.int32)
         self.history.anchors[slot : slot + 1].fill_(run.first_anchor)
+        if self._rotary_shifts is not None:
+            self._rotary_shifts[slot].fill_(request.rotary_shift)
         penalized = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
         settings = Settings(
             temperature=sampling.temperature,

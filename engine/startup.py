@@ -25,6 +25,7 @@ from paceline.engine.scheduler import LEAST_STEP, Scheduler
 from paceline.engine.slots import Slots
 from paceline.engine.step import Shape, Step
 from paceline.engine.transfer import Moment
+from paceline.engine.vision.encoder import Encoder
 from paceline.kernels import runtime
 from paceline.kernels.limits import MAX_NODES, PAGE_TOKENS
 
@@ -62,10 +63,11 @@ def start(config: EngineConfig) -> tuple[Engine, Ready]:
 def make_step(config: EngineConfig, loaded: Loaded, longest: int) -> tuple[Step, NodeBudget]:
     """Its cache has room for padding alone."""
     budget = NodeBudget(_widths(config, loaded), config.max_num_seqs)
-    room = max(longest, config.max_num_batched_tokens) + LEAST_STEP
+    room = max(longest, _step_tokens(config, loaded.encoder)) + LEAST_STEP
     loaded.caches.create_tables(budget.max_rounds + 1, pages_for(room))
     loaded.caches.allocate(1)
-    slots = Slots(budget.max_rounds + 1, room, loaded.model.vocab_size, loaded.caches.device)
+    shifted = loaded.encoder is not None and loaded.encoder.grid_positions
+    slots = Slots(budget.max_rounds + 1, room, loaded.model.vocab_size, loaded.caches.device, shifted)
     most_rows = max(count * width for count, width in budget.shapes())
     return Step(config, loaded, slots, budget.max_rounds, most_rows), budget
 
@@ -85,7 +87,7 @@ def assemble(config: EngineConfig, loaded: Loaded) -> tuple[Engine, Ready]:
             compile_kernels(step, budget, model.embedding)
     slabs = _cache_bytes(config, step, budget, caches.device) // slab_bytes(caches.groups)
     pool = PagePool(caches.groups, max(slabs, 1))
-    cache_tokens = _longest_sequence(pool)
+    cache_tokens = _longest_sequence(pool, max(LEAST_STEP, loaded.encoder.longest_whole if loaded.encoder else 0))
     longest = _fit_length(config, longest, cache_tokens)
     caches.allocate(slabs)
     logger.info(
@@ -101,8 +103,17 @@ def assemble(config: EngineConfig, loaded: Loaded) -> tuple[Engine, Ready]:
     engine = Engine(scheduler, runner, budget, rules)
     _generate_once(engine, longest)
     return engine, Ready(
-        max_model_len=longest, vocab_size=model.vocab_size, page_tokens=PAGE_TOKENS, cache_tokens=cache_tokens
+        max_model_len=longest,
+        vocab_size=model.vocab_size,
+        page_tokens=PAGE_TOKENS,
+        cache_tokens=cache_tokens,
+        takes_images=loaded.encoder is not None,
     )
+
+
+def _step_tokens(config: EngineConfig, encoder: Encoder | None) -> int:
+    """An image that must stay whole gets a step even if it is past the budget."""
+    return max(config.max_num_batched_tokens, encoder.longest_whole if encoder else 0)
 
 
 def _widths(config: EngineConfig, loaded: Loaded) -> list[int]:
@@ -159,18 +170,18 @@ def _cache_bytes(config: EngineConfig, step: Step, budget: NodeBudget, device: t
 
     # Graphs keep their scratch memory apart from that of steps with long chunks.
     widest = Shape(*max(budget.shapes(), key=lambda shape: (shape[0] * shape[1], shape[1])))
-    tokens = config.max_num_batched_tokens
-    needed = scratch(widest) + scratch(
-        widest._replace(chunks=1, chunk_rows=tokens, longest_chunk=tokens, context=tokens)
-    )
+    tokens = _step_tokens(config, step.encoder)
+    features, tower = step.encoder.measure(tokens) if step.encoder else (0, 0)
+    chunked = scratch(widest._replace(chunks=1, chunk_rows=tokens, longest_chunk=tokens, context=tokens))
+    needed = scratch(widest) + features + max(chunked, tower)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     return min(int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(), free - GIB) - needed
 
 
-def _longest_sequence(pool: PagePool) -> int:
+def _longest_sequence(pool: PagePool, step: int) -> int:
     def overflows(length: int) -> bool:
-        return pool.slabs_for(most_pages(pool.groups, length + LEAST_STEP, LEAST_STEP)) > pool.slabs
+        return pool.slabs_for(most_pages(pool.groups, length + LEAST_STEP, step)) > pool.slabs
 
     return max(bisect.bisect_left(range(1 << 24), True, key=overflows) - 1, 0)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from paceline.engine.config import EngineConfig
 from paceline.engine.draft.base import Rounds
 from paceline.engine.loading import Loaded
+from paceline.engine.models.base import Overlay
 from paceline.engine.scheduler import MAX_CHUNKS
 from paceline.engine.slots import Slots
 from paceline.kernels.batch import Spans, Tree, gather
@@ -48,7 +49,7 @@ class Step:
     def __init__(self, config: EngineConfig, loaded: Loaded, slots: Slots, max_rounds: int, max_rows: int) -> None:
         self._speculation = config.speculation
         self._model, self._drafter, self._caches = loaded.model, loaded.drafter, loaded.caches
-        self.slots = slots
+        self.slots, self.encoder = slots, loaded.encoder
         self._top_logprobs = min(max(config.max_logprobs, 1), loaded.model.vocab_size)
         device = loaded.caches.device
         self._anchors_alone = Tree.chain(max_rounds, 1, 0, device)
@@ -56,7 +57,7 @@ class Step:
         """The chunks' span table, each round's slot, then whether it may be drafted for."""
         self.masks = torch.zeros(max_rows, -(-loaded.model.vocab_size // 32), dtype=torch.int32, device=device)
 
-    def __call__(self, shape: Shape) -> Iterator[Sequence[Tensor] | Outcome]:
+    def __call__(self, shape: Shape, overlay: Overlay | None = None) -> Iterator[Sequence[Tensor] | Outcome]:
         """Yields the outcome. A masked step first yields its drafts, and once more when it needs their masks."""
         table = self.inputs[: 4 * shape.chunks].view(-1, 4)
         slots, trusted = self.inputs[4 * MAX_CHUNKS :][: 2 * shape.rounds].view(2, -1)
@@ -70,7 +71,8 @@ class Step:
         rows = gather(history, slots, tree, chunks)
         if tree and shape.masked:
             yield tree.tokens, tree.parents
-        states = self._model.forward(rows, self._drafter.taps if self._drafter else ())
+        taps = self._drafter.taps if self._drafter else ()
+        states = self._model.forward(rows, taps, overlay or self.slots.overlay(rows))
 
         verdict, outcome = None, Outcome()
         if tree:

@@ -2,9 +2,10 @@
 # ruff: noqa: RUF012 - pydantic copies mutable defaults
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from paceline.engine.protocol import Image
 from paceline.parsers import CallEnd, Event, Parser
 from paceline.server.bodies import Count, CountOrMinusOne, Items, PositiveCount
 from paceline.server.generation import Delta, Generation
@@ -66,22 +67,31 @@ class ChatRun:
     readers: list[ReplyReader]
 
 
-async def prepare_chat(request: ChatRequest, service: Service) -> Chat:
+async def prepare_chat(request: ChatRequest, service: Service) -> tuple[Chat, list[Image]]:
     service.check(request)
     service.check_logprobs(request.top_logprobs, "top_logprobs")
     options = ChatOptions(**{name: getattr(request, name) for name in ChatOptions.__struct_fields__})
+    max_images = service.settings.max_images if service.ready.takes_images else 0
 
     def build() -> Chat:
         service.check_text([request.messages, request.tools, request.chat_template_kwargs], "messages")
-        return service.model.prompter("messages").chat(request.messages, options)
+        return service.model.prompter("messages").chat(request.messages, options, max_images)
 
-    return await asyncio.to_thread(build)
+    chat = await asyncio.to_thread(build)
+    if not chat.links:
+        return chat, []
+    assert service.model.images
+    room = service.ready.max_model_len
+    token_ids, images = await service.model.images.expand(chat.token_ids, chat.links, request.cache_salt, room)
+    return replace(chat, token_ids=token_ids, links=[]), images
 
 
 async def start_chat(request: ChatRequest, service: Service) -> ChatRun:
-    chat = await prepare_chat(request, service)
-    prompt = service.fit(chat.token_ids, request, "messages")
+    chat, images = await prepare_chat(request, service)
+    prompt, images = service.fit(chat.token_ids, request, "messages", images)
     logprobs = request.top_logprobs if request.logprobs else None
-    generation = service.start(request, [prompt], logprobs=logprobs, rules=chat.rules, markers=chat.markers)
+    generation = service.start(
+        request, [prompt], logprobs=logprobs, rules=chat.rules, markers=chat.markers, images=images
+    )
     readers = [ReplyReader(chat.parser()) for _ in generation.choices]
     return ChatRun(request, service.model_name(request), generation, readers)

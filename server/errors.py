@@ -11,6 +11,10 @@ class RequestError(Exception):
         self.status = status
 
 
+class BadImage(Exception):
+    """Why an image cannot be used, as a clause."""
+
+
 class ContextOverflow(RequestError):
     """Gateways and agents match on the opening words, and compact their history when they see them."""
 

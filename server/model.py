@@ -6,9 +6,11 @@ from typing import Any
 
 from paceline.engine.errors import StartupError
 from paceline.engine.hub import fetch, read_config
+from paceline.engine.vision.families import find_family
 from paceline.server.bodies import validated
 from paceline.server.detokenizer import Vocabulary
 from paceline.server.errors import RequestError
+from paceline.server.images.reader import ImageReader
 from paceline.server.prompts import Prompter
 from paceline.server.sampling import SamplingDefaults
 from paceline.server.settings import ServerSettings
@@ -24,6 +26,8 @@ class ServedModel:
             other = settings.engine.tokenizer
             self._prompter = Prompter(fetch(other) if other else folder, config, settings)
         self.vocabulary = Vocabulary(self._prompter.tokenizer) if self._prompter else None
+        family = find_family(engine, folder, config)
+        self.images = ImageReader(family, settings) if family else None
 
         own = _read_generation_config(folder)
         chosen = {"auto": own, "vllm": {}}.get(settings.generation_config)

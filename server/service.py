@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -10,16 +10,17 @@ import msgspec
 from fastapi import Depends, Request
 from msgspec.structs import replace
 
-from paceline.engine.protocol import Ready, Rules, Sampling, Submit
+from paceline.engine.protocol import Image, Ready, Rules, Sampling, Submit
 from paceline.server.engine_client import EngineClient
 from paceline.server.errors import ContextOverflow, RequestError
 from paceline.server.generation import Choice, Generation
+from paceline.server.images.reader import truncated
 from paceline.server.metrics import Metrics
 from paceline.server.model import ServedModel
 from paceline.server.sampling import GenerationRequest, ModelRequest
 from paceline.server.settings import ServerSettings
 
-MEDIA_PARTS = ("image_url", "input_audio", "audio_url", "video_url")
+MEDIA_PARTS = ("image_url", "input_image", "input_audio", "audio_url", "video_url")
 TOKEN_BYTES = 8
 GREEDY_BELOW = 1e-5
 SEED_STRIDE = 0x9E3779B97F4A7C15
@@ -75,17 +76,20 @@ class Service:
         self.check_text(text, "prompt")
         return await asyncio.to_thread(self.model.prompter("prompt").encode, text, add_special_tokens)
 
-    def fit(self, prompt: list[int], request: GenerationRequest, param: str) -> list[int]:
+    def fit(
+        self, prompt: list[int], request: GenerationRequest, param: str, images: Sequence[Image] = ()
+    ) -> tuple[list[int], list[Image]]:
         """The prompt as the engine will see it: cut only if the request asks for that."""
         limit = self.ready.max_model_len
         if keep := request.truncate_prompt_tokens:
-            prompt = prompt[-(keep if keep > 0 else max(limit - (request.max_tokens or 1), 1)) :]
+            keep = keep if keep > 0 else max(limit - (request.max_tokens or 1), 1)
+            prompt, images = truncated(prompt, images, keep)
         if not prompt:
             raise RequestError("The prompt is empty.", param)
         if len(prompt) >= limit:
             raise ContextOverflow(len(prompt), limit, param)
         self.check_ids(prompt, param)
-        return prompt
+        return prompt, list(images)
 
     def start(
         self,
@@ -95,10 +99,11 @@ class Service:
         logprobs: int | None,
         rules: Rules | None,
         markers: frozenset[int] = frozenset(),
+        images: Sequence[Image] = (),
     ) -> Generation:
         """Submits `n` choices for each fitted prompt. `markers` are special tokens that a parser must still see."""
         self.engine.admit(request.n * len(prompts))
-        self._check_copies(request, prompts, rules)
+        self._check_copies(request, prompts, rules, images)
         if request.min_tokens and rules and rules.grammar:
             raise RequestError("min_tokens cannot be used with structured output, which decides the end.", "min_tokens")
         vocabulary = self.model.vocabulary
@@ -116,14 +121,19 @@ class Service:
                     rules=rules,
                     priority=request.priority,
                     cache_salt=salt,
+                    images=list(images),
                 )
                 generation.add(Choice(len(generation.choices), submit, request, vocabulary, hidden))
         return generation
 
-    def _check_copies(self, request: GenerationRequest, prompts: list[list[int]], rules: Rules | None) -> None:
+    def _check_copies(
+        self, request: GenerationRequest, prompts: list[list[int]], rules: Rules | None, images: Sequence[Image]
+    ) -> None:
         """The engine holds a copy of the request for each choice, so `n` could make a small body fill its memory."""
         if request.n * len(prompts) > 1:
-            shared = len(msgspec.msgpack.encode((request.logit_bias, rules)))
+            shared = len(msgspec.msgpack.encode((request.logit_bias, rules))) + sum(
+                len(image.patches) for image in images
+            )
             size = request.n * sum(TOKEN_BYTES * len(prompt) + shared for prompt in prompts)
             _at_most(self.settings.limits.max_body_bytes, size, "n times the request's size in bytes", "n")
 

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from paceline.engine.config import EngineConfig
 
 MIB = 1 << 20
+DEFAULT_MAX_IMAGES = 999
 
 
 class Limits(Struct, kw_only=True, frozen=True):
@@ -22,6 +23,9 @@ class Limits(Struct, kw_only=True, frozen=True):
     max_tools: int = 1024
     max_schema_bytes: int = MIB
     max_schema_depth: int = 64
+    max_image_bytes: int = 64 * MIB
+    max_image_pixels: int = 180_000_000
+    image_fetch_timeout: float = 30.0
     grammar_timeout: float = 10.0
     render_timeout: float = 30.0
     max_waiting_requests: int = 16384
@@ -67,6 +71,19 @@ class ServerSettings(Struct, kw_only=True, frozen=True):
     """None: chosen from the model. Likewise `reasoning_parser`."""
     reasoning_parser: str | None = None
     reasoning_effort_map: dict[str, str] = {}
+
+    limit_mm_per_prompt: dict[str, int | dict[str, int]] = {}
+    """By kind of media: a count, or an object with one."""
+    allowed_local_media_path: str | None = None
+    allowed_media_domains: list[str] = []
+    """The only hosts that images are fetched from. Empty: any."""
+    allowed_media_networks: list[str] = []
+    """Addresses that images may be fetched from although they are not public."""
+
+    @property
+    def max_images(self) -> int:
+        limit = self.limit_mm_per_prompt.get("image", {})
+        return limit if isinstance(limit, int) else limit.get("count", DEFAULT_MAX_IMAGES)
 
     @property
     def model_names(self) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from paceline.engine.cache.pages import Group, Page, PagePool
+from paceline.engine.vision.spans import ImageSpans
 from paceline.kernels.limits import PAGE_TOKENS
 
 
@@ -35,14 +36,16 @@ def most_pages(groups: Sequence[Group], length: int, step: int) -> list[int]:
 class PrefixKeys:
     """Key i names the first i + 1 pages of tokens. The hash is one that nobody can forge a collision for."""
 
-    def __init__(self, tokens: list[int], salt: str) -> None:
+    def __init__(self, tokens: list[int], salt: str, images: ImageSpans | None = None) -> None:
         self._tokens = tokens
+        self.images = images or ImageSpans()
         self._chain = [hashlib.sha256(salt.encode()).digest()]
 
     def __getitem__(self, page: int) -> bytes:
         for missing in range(len(self._chain) - 1, page + 1):
             tokens = array("i", self._tokens[missing * PAGE_TOKENS : (missing + 1) * PAGE_TOKENS])
-            self._chain.append(hashlib.sha256(self._chain[-1] + tokens.tobytes()).digest())
+            images = self.images.identity(missing * PAGE_TOKENS, (missing + 1) * PAGE_TOKENS)
+            self._chain.append(hashlib.sha256(self._chain[-1] + tokens.tobytes() + images).digest())
         return self._chain[page + 1]
 
 
@@ -77,7 +80,8 @@ class SequencePages:
             ]
             if any(group.window is None for group in gaps):
                 break
-            hit, junction = hit if gaps else place + 1, place + 1
+            if not keys.images.splits((place + 1) * PAGE_TOKENS):
+                hit, junction = hit if gaps else place + 1, place + 1
         for index, group in enumerate(groups):
             for place in range(first_needed(group, hit * PAGE_TOKENS), hit):
                 page = self._pool.find(index, keys[place])
@@ -161,12 +165,13 @@ class SequencePages:
                 self._pool.release(pages.popitem()[1])
 
     def forget(self) -> None:
-        """Takes this sequence's prefixes out of the cache."""
+        """Takes this sequence's prefixes out of the cache, and offers no more."""
         if self._keys is not None:
             for index in range(len(self._pages)):
                 for place in range(self._published[index]):
                     if page := self._pool.find(index, self._keys[place]):
                         self._pool.forget(page)
+        self._keys = None
 
     def _add(self, place: int, page: Page, partial: bool = False) -> None:
         self._pages[page.group][place] = page

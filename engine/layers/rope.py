@@ -21,6 +21,8 @@ class RopeConfig(Struct, frozen=True):
     beta_fast: float = 32.0
     beta_slow: float = 1.0
     attention_factor: float | None = None
+    mrope_section: tuple[int, ...] = (11, 11, 10)
+    """How many pairs follow time, height and width, where positions have those three axes."""
 
 
 class Rope:
@@ -30,13 +32,17 @@ class Rope:
         plain = 1.0 / config.rope_theta ** (torch.arange(0, rotated, 2).float() / spread)
         stretched = _stretched_share(config, plain)
         self._frequencies = (plain * (1 - stretched) + plain / config.factor * stretched).to(device)
+        axes = [pair % 3 if pair // 3 < config.mrope_section[pair % 3] else 0 for pair in range(len(plain))]
+        self._axes = torch.tensor(axes, device=device)
         self._span = spread // 2
         self._gain = 1.0
         if config.rope_type == "yarn":
             self._gain = config.attention_factor or 1 + 0.1 * math.log(max(config.factor, 1))
 
     def at(self, positions: Tensor) -> Rotation:
-        angles = positions[:, None] * self._frequencies
+        """`positions` is [rows], or [rows, 3] where the axes differ."""
+        by_pair = positions[:, None] if positions.ndim == 1 else positions.index_select(1, self._axes)
+        angles = by_pair * self._frequencies
         cos, sin = angles.cos(), angles.sin()
         return (
             Rotation(cos, sin, self._span)

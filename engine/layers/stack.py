@@ -22,6 +22,8 @@ class Batch:
     rows: Rows
     layer_inputs: Tensor | None = None
     """[layers, rows, width], for models that embed each token for each layer."""
+    rotary_positions: Tensor | None = None
+    """Where they are not the rows' positions, as after an image under mRoPE."""
     commits: list[Callable[[Verdict], None]] = field(default_factory=list)
     """A recurrent layer leaves its state alone while a round is verified, and advances it here afterwards."""
     _rotations: dict[Rope, Rotation] = field(default_factory=dict)
@@ -29,7 +31,8 @@ class Batch:
 
     def rotation(self, rope: Rope) -> Rotation:
         if rope not in self._rotations:
-            self._rotations[rope] = rope.at(self.rows.positions)
+            positions = self.rows.positions if self.rotary_positions is None else self.rotary_positions
+            self._rotations[rope] = rope.at(positions)
         return self._rotations[rope]
 
     def counters(self, count: int) -> Tensor:

@@ -1,8 +1,8 @@
 """What every model family provides, and the parts of a config that they share."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from torch import Tensor
@@ -17,6 +17,28 @@ from paceline.kernels.gemm.ops import logits
 from paceline.kernels.gemm.packing import Weight
 
 T = TypeVar("T")
+
+
+class Overlay(NamedTuple):
+    """What images change in a pass."""
+
+    features: Sequence[tuple[int, Tensor]] = ()
+    """Embeddings that replace those of a run of rows, each with its first row."""
+    lookahead: Tensor | None = None
+    """[rows]: how many later rows belong to the same image."""
+    rotary_shifts: Tensor | None = None
+    """From positions to rotary positions: [rows], or [rows, 3] for time, height and width."""
+
+    def batch(self, rows: Rows, layer_inputs: Tensor | None = None) -> Batch:
+        positions, rotary = rows.positions, None
+        if self.lookahead is not None:
+            rows = rows._replace(reach=positions + self.lookahead)
+        if (shifts := self.rotary_shifts) is not None:
+            rotary = shifts + (positions if shifts.ndim == 1 else positions[:, None])
+        return Batch(rows, layer_inputs, rotary)
+
+
+TEXT_ONLY = Overlay()
 
 
 @dataclass
@@ -36,8 +58,14 @@ class Model:
     def hidden_size(self) -> int:
         return self.embedding.shape[1]
 
-    def forward(self, rows: Rows, taps: Collection[int] = ()) -> States:
-        return self.stack(embed(self.embedding, rows.ids), self.embedding_scale, Batch(rows), taps)
+    def forward(self, rows: Rows, taps: Collection[int] = (), overlay: Overlay = TEXT_ONLY) -> States:
+        return self.stack(self._embed(rows, overlay), self.embedding_scale, overlay.batch(rows), taps)
+
+    def _embed(self, rows: Rows, overlay: Overlay) -> Tensor:
+        embedded = embed(self.embedding, rows.ids)
+        for first, features in overlay.features:  # the stack scales every row, and these are scaled already
+            embedded[first : first + len(features)] = features / self.embedding_scale
+        return embedded
 
     def logits(self, final: Tensor) -> Tensor:
         """Before `logit_cap`, which the sampler applies."""

@@ -13,7 +13,7 @@ from paceline.engine.layers.attention import Attention
 from paceline.engine.layers.mlp import Experts, Mlp, Router
 from paceline.engine.layers.rope import Rope, RopeConfig
 from paceline.engine.layers.stack import Batch, Block, Stack, States
-from paceline.engine.models.base import Model, load_head, parse, text_scope
+from paceline.engine.models.base import TEXT_ONLY, Model, Overlay, load_head, parse, text_scope
 from paceline.engine.weights.scope import Scope
 from paceline.kernels.attention.cache import Heads
 from paceline.kernels.batch import Rows
@@ -21,6 +21,7 @@ from paceline.kernels.embedding import embed
 from paceline.kernels.gating import gated
 from paceline.kernels.gemm.ops import matmul
 from paceline.kernels.norm import Term, rms
+from paceline.kernels.runtime import side_by_side
 
 LayerType = Literal["sliding_attention", "full_attention"]
 
@@ -53,6 +54,7 @@ class Gemma4Config(Struct):
     hidden_size_per_layer_input: int = 0
     num_kv_shared_layers: int = 0
     use_double_wide_mlp: bool = False
+    pad_token_id: int = 0
 
     def heads(self, layer: int) -> tuple[int, int]:
         """A layer's number of key heads and their size, from either spelling of the config."""
@@ -81,8 +83,12 @@ class _LayerEmbedding:
         self._norm = scope.norm("per_layer_projection_norm", self._width)
         self._table_scale = _root(self._width, scope.dtype)
         self._input_scale = _root(config.hidden_size, scope.dtype) * config.hidden_size**-0.5
+        self._pad_id = config.pad_token_id
 
-    def __call__(self, ids: Tensor, embedded: Tensor) -> Tensor:
+    def __call__(self, ids: Tensor, embedded: Tensor, overlay: Overlay) -> Tensor:
+        ids = ids.clone() if overlay.features else ids
+        for first, features in overlay.features:
+            ids[first : first + len(features)].fill_(self._pad_id)
         projected = matmul(embedded, self._projection).sum(0).view(len(ids), -1, self._width) * self._input_scale
         looked_up = embed(self._table, ids).view_as(projected) * self._table_scale
         mixed: Tensor = (rms(projected, self._eps) * self._norm + looked_up) * 0.5**0.5
@@ -95,9 +101,9 @@ class Gemma4(Model):
     """The last layer of each type that has a cache of its own."""
     layer_embedding: _LayerEmbedding | None
 
-    def forward(self, rows: Rows, taps: Collection[int] = ()) -> States:
-        embedded = embed(self.embedding, rows.ids)
-        batch = Batch(rows, self.layer_embedding(rows.ids, embedded) if self.layer_embedding else None)
+    def forward(self, rows: Rows, taps: Collection[int] = (), overlay: Overlay = TEXT_ONLY) -> States:
+        embedded = self._embed(rows, overlay)
+        batch = overlay.batch(rows, self.layer_embedding(rows.ids, embedded, overlay) if self.layer_embedding else None)
         return self.stack(embedded, self.embedding_scale, batch, taps)
 
 
@@ -150,6 +156,8 @@ class Layers:
             scale=1.0,
             norms="qkv",
         )
+        if kind == "sliding_attention" and config.use_bidirectional_attention:
+            self._owners[kind].sight = self._owners[kind].sight._replace(whole_images=True)
         return self._owners[kind]
 
     def _with_experts(self, scope: Scope, dense: Block, mlp: Mlp) -> Block:
@@ -163,8 +171,10 @@ class Layers:
         dense_norm, experts_norm = (scope.norm(f"post_feedforward_layernorm_{n}", hidden) for n in (1, 2))
 
         def run(views: Tensor, batch: Batch) -> tuple[Term, Term]:
-            routes = router(views[2], batch)
-            return Term(mlp(views[0], batch), dense_norm), Term(experts(views[1], routes), experts_norm)
+            shared, routed = side_by_side(
+                lambda: mlp(views[0], batch), lambda: experts(views[1], router(views[2], batch))
+            )
+            return Term(shared, dense_norm), Term(routed, experts_norm)
 
         assert dense.norm is not None
         routing_norm = scope.tensor("router.scale", hidden).float() * hidden**-0.5

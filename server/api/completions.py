@@ -49,7 +49,7 @@ class CompletionRequest(GenerationRequest):
 async def completions(request: CompletionRequest, service: Serving) -> Response:
     service.check(request, len(request.prompts))
     service.check_logprobs(request.logprobs, "logprobs")
-    prompts = [service.fit(await _encode(prompt, request, service), request, "prompt") for prompt in request.prompts]
+    prompts = [service.fit(await _encode(prompt, request, service), request, "prompt")[0] for prompt in request.prompts]
     changes = {"max_tokens": request.max_tokens or 1}  # with 0 only the echo is wanted, but the engine always samples
     if request.echo and request.logprobs is not None:
         changes["prompt_logprobs"] = max(request.logprobs, request.prompt_logprobs or 0)

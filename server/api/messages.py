@@ -30,7 +30,7 @@ async def messages(request: MessagesRequest, service: Serving) -> Response:
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(request: MessagesRequest, service: Serving) -> Response:
-    chat = await prepare_chat(request.to_chat(service.settings.default_chat_template_kwargs), service)
+    chat, _ = await prepare_chat(request.to_chat(service.settings.default_chat_template_kwargs), service)
     return JsonReply({"input_tokens": len(chat.token_ids)})
 
 

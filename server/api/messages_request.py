@@ -169,10 +169,10 @@ def _part(block: Part) -> Json:
     source = block.source
     if source.get("type") == "text":
         return {"type": "text", "text": source.get("data")}
-    if block.type == "image":
+    if block.type == "image" and source.get("type") != "file":
         url = source.get("url") or f"data:{source.get('media_type')};base64,{source.get('data')}"
         return {"type": "image_url", "image_url": {"url": url}}
-    return {"type": block.type}
+    return {"type": "file" if block.type == "image" else block.type}
 
 
 def _call(use: ToolUse) -> Json:

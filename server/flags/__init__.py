@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from paceline.engine.config import EngineConfig
 from paceline.server.flags.config_file import read_config_file
@@ -18,6 +19,7 @@ from paceline.server.flags.words import Assignment, Vocabulary
 from paceline.server.settings import Limits, ServerSettings
 
 _VOCABULARY = Vocabulary(chain(foreign_flags(), *SECTIONS.values()))
+_MEDIA = ("image", "video", "audio")
 _API_KEY = "VLLM_API_KEY"
 _LONG_LENGTH = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
 
@@ -91,7 +93,15 @@ def _settings(values: dict[str, Any], notices: list[str]) -> ServerSettings:
     if values.get("disable_uvicorn_access_log"):
         values["access_log"] = False
     engine = EngineConfig(**_fields(EngineConfig, values), speculation=read_speculation(values, notices))
-    return ServerSettings(**_fields(ServerSettings, values), engine=engine, limits=Limits(**_fields(Limits, values)))
+    limits = Limits(**_fields(Limits, values))
+    settings = ServerSettings(**_fields(ServerSettings, values), engine=engine, limits=limits)
+    if unknown := sorted(settings.limit_mm_per_prompt.keys() - _MEDIA):
+        raise UsageError(f"--limit-mm-per-prompt: {unknown[0]!r} is not one of {', '.join(_MEDIA)}.")
+    if settings.max_images < 0:
+        raise UsageError("--limit-mm-per-prompt: a count cannot be negative.")
+    if settings.max_images == 0 or settings.skip_tokenizer_init:  # no image could reach the tower
+        return replace(settings, engine=replace(engine, language_model_only=True))
+    return settings
 
 
 def _fields(struct: type[msgspec.Struct], values: dict[str, Any]) -> dict[str, Any]:

@@ -30,10 +30,9 @@ _IGNORED = {
         --safetensors-load-strategy= --model-loader-extra-config{ --max-parallel-loading-workers=
         --use-tqdm-on-load --safetensors-prefetch-num-threads= --safetensors-prefetch-block-size=
         --release-weight-page-cache --ignore-patterns+""",
-    "paceline serves text only": """
-        --language-model-only --limit-mm-per-prompt{ --mm-processor-kwargs{ --media-io-kwargs{
-        --mm-encoder-tp-mode= --mm-processor-cache-type= --mm-processor-cache-gb= --disable-chunked-mm-input
-        --disable-mm-preprocessor-cache --skip-mm-profiling --allowed-local-media-path= --allowed-media-domains+""",
+    "paceline reads, caches and schedules images in one way": """
+        --media-io-kwargs{ --mm-encoder-tp-mode= --mm-processor-cache-type= --mm-processor-cache-gb=
+        --disable-chunked-mm-input --disable-mm-preprocessor-cache --skip-mm-profiling""",
     "paceline runs on one GPU": """
         --enable-expert-parallel|-ep --enable-eplb --eplb-config{ --enable-ep-weight-filter --master-addr=
         --master-port= --distributed-timeout-seconds=""",

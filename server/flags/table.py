@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from ipaddress import ip_network
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
@@ -48,6 +49,10 @@ def _length(text: str) -> int | None:
 
 def _quantization(text: str) -> str | None:
     return None if text.lower() == "none" else nonempty(text.lower())
+
+
+def _network(text: str) -> str:
+    return str(ip_network(text, strict=False))
 
 
 def _switch(key: str, help: str) -> Flag:
@@ -110,6 +115,14 @@ def _sections() -> Iterator[tuple[str, list[Flag]]]:
         _setting("reasoning_parser", f"{', '.join(REASONING_FORMATS)} (default: by model)", read=reasoning),
         _setting("reasoning_effort_map", "renames a request's reasoning_effort for the template"),
     ]
+    images = [
+        _setting("language_model_only", "serve text only, and load no vision tower"),
+        _setting("limit_mm_per_prompt", """images in a prompt, as {"image": 4} (default: 999)"""),
+        _setting("mm_processor_kwargs", "the resolution: max_soft_tokens for Gemma, max_pixels for Qwen"),
+        _setting("allowed_local_media_path", "a folder whose images file: URLs may name"),
+        _setting("allowed_media_domains", "the only hosts to fetch images from (default: any)"),
+        _setting("allowed_media_networks", "private networks to fetch images from, such as 10.2.0.0/16", read=_network),
+    ]
     server = [
         _setting("host", "the address to listen on; 0.0.0.0 for all"),
         _setting("port", "the port to listen on", read=count(0, 65535)),
@@ -137,15 +150,18 @@ def _sections() -> Iterator[tuple[str, list[Flag]]]:
         _setting("max_schema_bytes", "the size of a schema or grammar"),
         _setting("max_schema_depth", "the nesting of a schema"),
         _setting("max_waiting_requests", "sequences queued beyond --max-num-seqs", read=count(0)),
+        _setting("max_image_bytes", "the size of an image's file"),
+        _setting("max_image_pixels", "pixels in an image"),
+        _setting("image_fetch_timeout", "seconds to fetch an image"),
         _setting("grammar_timeout", "seconds to compile a grammar"),
         _setting("render_timeout", "seconds to render a prompt"),
         _setting("stall_warning", "seconds without a step before the engine's stack is logged"),
         _setting("stall_timeout", "seconds without a step before the server exits"),
         _setting("shutdown_timeout", "seconds that running requests get after SIGTERM"),
     ]
-    yield from {"model": model, "size": size, "speculation": speculation, "chat": chat, "server": server}.items()
-    yield "limits", limits
-    described = {flag.key for flag in model + size + chat + server + limits}
+    yield from {"model": model, "size": size, "speculation": speculation, "chat": chat, "images": images}.items()
+    yield from {"server": server, "limits": limits}.items()
+    described = {flag.key for flag in model + size + chat + images + server + limits}
     yield "other", [_setting(key, "") for key in FIELDS if key not in described]
 
 

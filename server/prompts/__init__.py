@@ -7,6 +7,7 @@
 
     chat = prompter.chat(messages, ChatOptions(tools=..., tool_choice=..., shape=Shape(...)))
     chat.token_ids, chat.rules                                      # for the engine
+    chat.links                                                      # its images, if `max_images` allowed any
     chat.parser()                                                   # a new one for each choice
     chat.markers                                                    # special tokens to decode for the parser
 

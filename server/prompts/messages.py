@@ -7,14 +7,20 @@ import msgspec
 from msgspec import Struct
 
 from paceline.server.errors import RequestError
+from paceline.server.prompts.images import Attachments
 from paceline.server.prompts.options import Json, checked
 from paceline.server.prompts.tokenizer import Markers
 
 MAX_ARGUMENT_DEPTH = 64
 
 
+class _Link(Struct):
+    url: str
+
+
 class _Part(Struct):
     type: str = "text"
+    image_url: str | _Link | None = None
     text: str | None = None
     refusal: str | None = None
     thinking: str | None = None
@@ -41,11 +47,11 @@ class _Message(Struct):
     tool_call_id: str | None = None
 
 
-def read_messages(messages: Any, *, late_system: bool, shows_calls: bool) -> list[Json]:
+def read_messages(messages: Any, images: Attachments, *, late_system: bool, shows_calls: bool) -> list[Json]:
     """Each message's `content` comes back as a string, or as a list of strings if it was given in parts."""
     history: list[Json] = []
     for message in checked(messages, list[_Message], "messages"):
-        entry = _entry(message)
+        entry = _entry(message, images)
         previous: Json = history[-1] if history else {"role": None}
         misplaced = entry["role"] == "system" and history and not late_system
         if misplaced and previous["role"] in ("system", "user"):
@@ -98,11 +104,11 @@ def _opens_with_reasoning(entry: Json, reasoning_markers: tuple[str, ...]) -> bo
     )
 
 
-def _entry(message: _Message) -> Json:
+def _entry(message: _Message, images: Attachments) -> Json:
     role = {"developer": "system", "function": "tool"}.get(message.role, message.role)
     parts = message.content if isinstance(message.content, list) else []
     thoughts = [part.thinking for part in parts if isinstance(part, _Part) and part.thinking]
-    texts = [_text(part) for part in parts if isinstance(part, str) or part.type != "thinking"]
+    texts = [_text(part, images) for part in parts if isinstance(part, str) or part.type != "thinking"]
     entry: Json = {"role": role, "content": texts if parts else message.content or ""}
     if message.name:
         entry["name"] = message.name
@@ -116,11 +122,15 @@ def _entry(message: _Message) -> Json:
     return entry
 
 
-def _text(part: str | _Part) -> str:
+def _text(part: str | _Part, images: Attachments) -> str:
     if isinstance(part, str):
         return part
-    if part.type not in ("text", "input_text", "output_text", "refusal"):
-        raise RequestError(f"This server takes only text, and a message has `{part.type[:40]}` content.", "messages")
+    kind = "image_url" if part.image_url and part.text is None else part.type  # some clients leave the type out
+    if kind in ("image_url", "input_image") and images.limit:
+        return images.add(part.image_url.url if isinstance(part.image_url, _Link) else part.image_url or "")
+    if kind not in ("text", "input_text", "output_text", "refusal"):
+        taken = "text and `image_url` parts" if images.limit else "text"
+        raise RequestError(f"This server takes only {taken}, and a message has `{kind[:40]}` content.", "messages")
     return part.text or part.refusal or ""
 
 

@@ -16,6 +16,7 @@ from paceline.parsers import PLAIN_JSON, REASONING_FORMATS, TOOL_FORMATS, Parser
 from paceline.server.errors import RequestError
 from paceline.server.prompts.flatten import flattened
 from paceline.server.prompts.grammars import Grammars, read_answer
+from paceline.server.prompts.images import Attachments, ImageLink
 from paceline.server.prompts.messages import hide_markers, read_messages, text_of, with_content_format
 from paceline.server.prompts.options import ChatOptions, Json, Shape
 from paceline.server.prompts.template import Template, find_template
@@ -45,6 +46,8 @@ class Chat:
     """Makes the parser for one reply to this prompt."""
     markers: frozenset[int]
     """Special tokens that must be decoded for the parser, whatever `skip_special_tokens` says."""
+    links: list[ImageLink]
+    """Images whose tokens have yet to be put among `token_ids`."""
 
 
 class Prompter:
@@ -84,12 +87,13 @@ class Prompter:
         answer = read_answer(shape, self._settings.limits)
         return self._rules(shape, Rules(grammar=self._grammars.build(answer) if answer else None))
 
-    def chat(self, messages: list[Json], options: ChatOptions) -> Chat:
+    def chat(self, messages: list[Json], options: ChatOptions, max_images: int = 0) -> Chat:
         limits = self._settings.limits
         toolbox = read_tools(options, limits)
         answer = None if toolbox.required else read_answer(options.shape, limits)
         tool_format = self.tool_format or (PLAIN_JSON if toolbox.required else None)
-        text, variables = self._render(messages, options, toolbox)
+        images = Attachments(max_images)
+        text, variables = self._render(messages, options, toolbox, images)
 
         tail = self._markers.last_in(text)
         reasoning = self.reasoning_format
@@ -116,12 +120,17 @@ class Prompter:
             single_call=toolbox.single,
             structured=answer is not None and answer.kind != "structural_tag",
         )
-        return Chat(self._tokenizer.encode(text), self._rules(options.shape, rules), parser, self._marker_ids)
+        token_ids, links = images.tokenize(text, self._tokenizer.encode)
+        return Chat(token_ids, self._rules(options.shape, rules), parser, self._marker_ids, links)
 
-    def _render(self, messages: list[Json], options: ChatOptions, toolbox: Toolbox) -> tuple[str, Json]:
+    def _render(
+        self, messages: list[Json], options: ChatOptions, toolbox: Toolbox, images: Attachments
+    ) -> tuple[str, Json]:
         template = self._template_for(options)
         variables = template_variables(options, self._settings, template)
-        history = read_messages(messages, late_system=template.takes_late_system, shows_calls=template.shows_calls)
+        history = read_messages(
+            messages, images, late_system=template.takes_late_system, shows_calls=template.shows_calls
+        )
         final = history[-1]
         tools = options.tools or None
         if tools and self.tool_format is TOOL_FORMATS["gemma4"]:

@@ -20,7 +20,6 @@ from paceline.kernels.deltanet.convolve import Convolution, convolve
 from paceline.kernels.deltanet.output import norm_and_gate
 from paceline.kernels.deltanet.rounds import advance, verify
 from paceline.kernels.deltanet.state import Layout, Memory, Tokens, Trail
-from paceline.kernels.gemm.ops import STREAMED_ROWS
 from paceline.kernels.limits import PAGE_TOKENS
 
 LAYOUT, LAYERS = Layout(16, 48, 128), 48
@@ -35,7 +34,7 @@ def make_spans(load: str, device: torch.device) -> Spans:
 
 
 def make_memories(spans: Spans) -> list[Memory]:
-    """All of a slot's places share one page, so that the state is still read from memory and not from L2."""
+    """One page serves all of a slot's places."""
     slots, places = len(spans.table) + 1, spans.longest // PAGE_TOKENS + 2
     table = (torch.arange(slots, dtype=torch.int32) * LAYERS * LAYOUT.state_rows)[:, None].repeat(1, places)
     rows = torch.randn(slots * LAYERS * LAYOUT.state_rows, LAYOUT.dim)
@@ -44,14 +43,11 @@ def make_memories(spans: Spans) -> list[Memory]:
 
 def stages(spans: Spans) -> dict[str, Callable[[int], object]]:
     """What each layer launches, in order."""
-    streamed, columns = spans.rows <= STREAMED_ROWS["plain"], CHANNELS + VALUES + 2 * LAYOUT.value_heads
-    product = torch.randn(
-        2 if streamed else 1, spans.rows, columns, dtype=torch.float32 if streamed else torch.bfloat16
-    )
+    product = torch.randn(1, spans.rows, CHANNELS + VALUES + 2 * LAYOUT.value_heads, dtype=torch.bfloat16)
     z, gates = product[..., CHANNELS : CHANNELS + VALUES], product[..., CHANNELS + VALUES :]
     taps = torch.randn(4, LAYOUT.heads, LAYOUT.dim, dtype=torch.bfloat16)
     weights = Convolution(taps, torch.rand(LAYOUT.value_heads), torch.randn(LAYOUT.value_heads))
-    memories, tokens = make_memories(spans), Tokens.empty(LAYOUT, product[0].bfloat16())
+    memories, tokens = make_memories(spans), Tokens.empty(LAYOUT, product[0])
     is_tree = spans.ancestors is not None and spans.longest > 1
     trail = Trail.empty(LAYOUT, LAYERS, spans.rows, taps) if is_tree else None
 

@@ -1,6 +1,6 @@
 """Gated DeltaNet: a mixer that keeps a recurrent state in place of keys and values."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -20,13 +20,14 @@ from paceline.kernels.gemm.ops import matmul
 from paceline.kernels.sampling.accept import Verdict
 
 
-class _Commit(NamedTuple):
+@dataclass
+class _Commit:
     memory: Memory
     spans: Spans
     trail: Trail
 
     def __call__(self, verdict: Verdict) -> None:
-        commit(*self, verdict.path)
+        commit(self.memory, self.spans, self.trail, verdict.path)
 
 
 class Recurrence:

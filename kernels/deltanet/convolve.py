@@ -162,7 +162,7 @@ def _convolve(
         if width > 1:
             sources = _walk_up(offsets, tl.load(Ancestors + rows, live, 0))
         nothing = tl.zeros((BLOCK, DIM), Heads.dtype.element_ty)
-        remembered = (nothing, nothing, nothing, nothing)
+        remembered: tl.tuple = (nothing, nothing, nothing, nothing)
         if (base > 0) & ((offset == 0) | (width > 1)):
             remembered = (nothing,)
             for tap in tl.static_range(1, REMEMBERED + 1):

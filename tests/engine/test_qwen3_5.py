@@ -1,9 +1,13 @@
 """Qwen3.5 equals transformers in float32, wherever its recurrent state comes from."""
 
 import functools
+import json
+import re
+import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from paceline.engine.cache.pages import PagePool, slab_bytes
 from paceline.engine.config import Speculation
@@ -78,6 +82,23 @@ def test_config_variants(name, options):
     folder = tiny.checkpoint(name, **options)
     asked = prompts(200)
     assert_all_greedy(tiny.reference_model(folder), asked, Harness(folder).generate(*asked))
+
+
+def test_fp8_weights_beside_unquantized_gate_inputs(tmp_path):
+    base = tiny.checkpoint("qwen3_5", linear_num_value_heads=4)
+    stored, plain = (load_file(base / "model.safetensors") for _ in "ab")
+    for name in filter(re.compile(r".*(in_proj_(qkv|z)|[qkv]_proj)\.weight").match, plain):
+        scales = 2.0 ** -(7 + torch.arange(len(plain[name]) // 128)[:, None] % 3)
+        by_row = scales.repeat_interleave(128, 0)
+        stored[name], stored[name + "_scale_inv"] = (plain[name] / by_row).to(torch.float8_e4m3fn), scales
+        plain[name] = (stored[name].float() * by_row).bfloat16()
+    for folder, tensors in (("stored", stored), ("plain", plain)):
+        save_file(tensors, shutil.copytree(base, tmp_path / folder) / "model.safetensors")
+    declared = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    config = json.loads((base / "config.json").read_text()) | {"quantization_config": declared}
+    (tmp_path / "stored" / "config.json").write_text(json.dumps(config))
+    asked = prompts(70)
+    assert_all_greedy(tiny.reference_model(tmp_path / "plain"), asked, Harness(tmp_path / "stored").generate(*asked))
 
 
 def test_heads_of_unequal_size_are_refused():

@@ -144,7 +144,6 @@ def _sections() -> Iterator[tuple[str, list[Flag]]]:
         _setting("max_prompt_chars", "characters of text in a request"),
         _setting("max_choices", "n times the number of prompts"),
         _setting("max_stop_strings", "stop strings in a request"),
-        _setting("max_prompt_chars", "characters in a prompt"),
         _setting("max_stop_chars", "characters in a stop string"),
         _setting("max_tools", "tools in a request"),
         _setting("max_schema_bytes", "the size of a schema or grammar"),

@@ -36,7 +36,7 @@ class EngineConfig(Struct, kw_only=True, frozen=True):
     max_model_len: int | None = None
     """None: the model's own limit, or the most that fits."""
     allow_long_max_model_len: bool = False
-    gpu_memory_utilization: float = 0.94
+    gpu_memory_utilization: float = 0.96
     kv_cache_memory_bytes: int | None = None
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 8192

@@ -10,6 +10,9 @@ import torch
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
 
+MOST_GRAPHS = 256
+"""Each takes a few MB that the cache's budget leaves free."""
+
 
 class Graphs(Generic[Key, Value]):
     """All graphs share their memory: what one yields is valid only until another key is replayed."""
@@ -21,13 +24,13 @@ class Graphs(Generic[Key, Value]):
         self._captured: dict[Key, list[tuple[torch.cuda.CUDAGraph, Value]]] = {}
 
     def replay(self, key: Key) -> Iterator[Value]:
-        for graph, value in self.capture(key):
+        for graph, value in self._captured[key]:
             graph.replay()
             yield value
 
-    def capture(self, key: Key) -> list[tuple[torch.cuda.CUDAGraph, Value]]:
-        """Does not run the work, nor wait for the device."""
-        if key not in self._captured:
+    def capture(self, key: Key) -> bool:
+        """Whether `key` can be replayed. Capturing does not run the work, nor wait for the device."""
+        if key not in self._captured and len(self._captured) < MOST_GRAPHS:
             work = self._work(key)
             pieces: list[tuple[torch.cuda.CUDAGraph, Value]] = []
             while not pieces or not self._is_last(pieces[-1][1]):
@@ -35,7 +38,7 @@ class Graphs(Generic[Key, Value]):
                 with self.capturing(graph):
                     pieces.append((graph, next(work)))
             self._captured[key] = pieces
-        return self._captured[key]
+        return key in self._captured
 
     @contextmanager
     def capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:

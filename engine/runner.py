@@ -8,17 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from paceline.engine.budget import WORTHWHILE_ROWS, NodeBudget
+from paceline.engine.budget import NodeBudget
 from paceline.engine.cache.storage import CacheStorage
 from paceline.engine.graphs import Graphs
+from paceline.engine.padding import Padding, exact_shape
 from paceline.engine.request import Run
 from paceline.engine.scheduler import MAX_CHUNKS, Plan
 from paceline.engine.step import Outcome, Shape, Step
 from paceline.engine.transfer import Download, Moment, upload, upload_into
 from paceline.kernels import runtime
-
-GRAPHED_CHUNKS = 4
-"""A step with few and short chunks is padded into a graph: launching its kernels would take longer than they do."""
 
 MaskFiller = Callable[[NDArray[Any], NDArray[Any], NDArray[np.int32]], None]
 """Given every round's draft tokens and parents, clears the bits of tokens that may not follow each node."""
@@ -37,7 +35,7 @@ class Runner:
     def __init__(self, step: Step, caches: CacheStorage, budget: NodeBudget) -> None:
         self.step = step
         self._caches = caches
-        self._budget = budget
+        self.padding = Padding(budget)
         self._device = caches.device
         self.graphs: Graphs[Shape, Sequence[Tensor] | Outcome] | None = None
         if self._device.type == "cuda" and runtime.uses_triton():
@@ -48,34 +46,22 @@ class Runner:
         for run in plan.admitted:
             self.step.slots.admit(run)
         self._update_tables([*plan.rounds, *(chunk.run for chunk in plan.chunks)])
-        shape, graphed = self._shape(plan, masked=fill_masks is not None)
+        shape = exact_shape(plan, masked=fill_masks is not None)
         if not shape.rounds and not shape.chunks:
             return Launched(plan, Moment(self._device))
-        if self.graphs and graphed:
-            self.graphs.capture(shape)
+        padded = self.padding.pad(shape) if self.graphs and not plan.has_images else None
+        graphs = self.graphs if self.graphs and padded and self.graphs.capture(padded) else None
+        shape = padded if graphs and padded else shape
         launched = Launched(plan, Moment(self._device))
         overlay = self.step.encoder.overlay(plan) if self.step.encoder and plan.has_images else None
         upload_into(self.step.inputs, step_inputs(plan, shape), np.int32)
-        phases = self.graphs.replay(shape) if self.graphs and graphed else self.step(shape, overlay)
+        phases = graphs.replay(shape) if graphs else self.step(shape, overlay)
         if fill_masks:
             self._mask(phases, fill_masks)
         outcome = next(phases)
         assert isinstance(outcome, Outcome)
         self._download(launched, outcome)
         return launched
-
-    def _shape(self, plan: Plan, masked: bool) -> tuple[Shape, bool]:
-        lengths = [chunk.end - chunk.start for chunk in plan.chunks]
-        exact = Shape(len(plan.rounds), plan.width, masked, len(lengths), sum(lengths), max(lengths, default=0))
-        padded = exact._replace(rounds=self._budget.padded(exact.rounds))
-        if not self.graphs or not lengths:
-            return (padded, True) if self.graphs else (exact, False)
-        rounds_rows = padded.rounds * padded.width
-        rows = max(runtime.power_of_two(rounds_rows + exact.chunk_rows), 32)
-        if len(lengths) >= GRAPHED_CHUNKS or rows > WORTHWHILE_ROWS or plan.has_images:
-            return exact._replace(context=max(chunk.end for chunk in plan.chunks)), False
-        rows -= rounds_rows
-        return padded._replace(chunks=GRAPHED_CHUNKS, chunk_rows=rows, longest_chunk=rows), True
 
     def _update_tables(self, runs: list[Run]) -> None:
         _, slots, pages = self._caches.tables.shape

@@ -19,6 +19,7 @@ from paceline.engine.errors import StartupError
 from paceline.engine.grammar import RuleBook
 from paceline.engine.loading import Loaded, load, select_device
 from paceline.engine.loop import Engine
+from paceline.engine.padding import GRAPHED_CONTEXT
 from paceline.engine.protocol import Ready, Report, Sampling, Submit
 from paceline.engine.runner import Runner
 from paceline.engine.scheduler import LEAST_STEP, Scheduler
@@ -63,7 +64,7 @@ def start(config: EngineConfig) -> tuple[Engine, Ready]:
 def make_step(config: EngineConfig, loaded: Loaded, longest: int) -> tuple[Step, NodeBudget]:
     """Its cache has room for padding alone."""
     budget = NodeBudget(_widths(config, loaded), config.max_num_seqs)
-    room = max(longest, _step_tokens(config, loaded.encoder)) + LEAST_STEP
+    room = max(longest, _step_tokens(config, loaded.encoder), GRAPHED_CONTEXT) + LEAST_STEP
     loaded.caches.create_tables(budget.max_rounds + 1, pages_for(room))
     loaded.caches.allocate(1)
     shifted = loaded.encoder is not None and loaded.encoder.grid_positions
@@ -85,7 +86,9 @@ def assemble(config: EngineConfig, loaded: Loaded) -> tuple[Engine, Ready]:
     if runtime.uses_triton():
         with _phase("Compiling kernels"):
             compile_kernels(step, budget, model.embedding)
-    slabs = _cache_bytes(config, step, budget, caches.device) // slab_bytes(caches.groups)
+    if runner.graphs:
+        runner.padding.measure(step, caches.device)
+    slabs = _cache_bytes(config, runner, budget, caches.device) // slab_bytes(caches.groups)
     pool = PagePool(caches.groups, max(slabs, 1))
     cache_tokens = _longest_sequence(pool, max(LEAST_STEP, loaded.encoder.longest_whole if loaded.encoder else 0))
     longest = _fit_length(config, longest, cache_tokens)
@@ -132,14 +135,6 @@ def _widths(config: EngineConfig, loaded: Loaded) -> list[int]:
     return sorted({min(width, widest) for width in TREE_WIDTHS})
 
 
-def _rehearse(step: Step, shape: Shape) -> None:
-    """Runs a step made of padding alone."""
-    spans = [0, shape.rounds * shape.width, shape.chunk_rows, 0]
-    step.inputs.zero_()[:4] = torch.tensor(spans)
-    for _ in step(shape):
-        pass
-
-
 def compile_kernels(step: Step, budget: NodeBudget, embedding: torch.Tensor, load: bool = True) -> list[Any]:
     """Every variant that a request can need, so that none compiles while one waits."""
     rounds = {*budget.shapes(), *((count, 1) for count in budget.counts)}
@@ -149,23 +144,25 @@ def compile_kernels(step: Step, budget: NodeBudget, embedding: torch.Tensor, loa
     shapes += [Shape(0, 1, False, 1, 8, 8, context=1 << power) for power in range(10, 21)]
     with runtime.compiling(load) as kernels:
         for shape in shapes:
-            _rehearse(step, shape)
+            step.rehearse(shape)
         for rows in chunk_rows[:5]:
             list(step.rank_prompt(embedding.new_empty(rows, embedding.shape[1]), 0, 0))
     return kernels
 
 
-def _cache_bytes(config: EngineConfig, step: Step, budget: NodeBudget, device: torch.device) -> int:
+def _cache_bytes(config: EngineConfig, runner: Runner, budget: NodeBudget, device: torch.device) -> int:
     if config.kv_cache_memory_bytes:
         return config.kv_cache_memory_bytes
     if device.type == "cpu":
         return min(HOST_CACHE_BYTES, int(psutil.virtual_memory().available) // 2)
 
+    step = runner.step
+
     def scratch(shape: Shape) -> int:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        _rehearse(step, shape)
+        step.rehearse(shape)
         return torch.cuda.max_memory_allocated() - before
 
     # Graphs keep their scratch memory apart from that of steps with long chunks.
@@ -173,7 +170,7 @@ def _cache_bytes(config: EngineConfig, step: Step, budget: NodeBudget, device: t
     tokens = _step_tokens(config, step.encoder)
     features, tower = step.encoder.measure(tokens) if step.encoder else (0, 0)
     chunked = scratch(widest._replace(chunks=1, chunk_rows=tokens, longest_chunk=tokens, context=tokens))
-    needed = scratch(widest) + features + max(chunked, tower)
+    needed = max(scratch(widest), scratch(runner.padding.largest)) + features + max(chunked, tower)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     return min(int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(), free - GIB) - needed
@@ -201,6 +198,7 @@ def _capture(runner: Runner, budget: NodeBudget, device: torch.device) -> None:
     runner.step.inputs.zero_()
     timings = []
     for count, width in sorted(budget.shapes(), key=lambda shape: -shape[0] * shape[1]):
+        runner.graphs.capture(Shape(count, width))
         list(runner.graphs.replay(Shape(count, width)))  # the first replay also uploads the graph
         began = Moment(device)
         list(runner.graphs.replay(Shape(count, width)))

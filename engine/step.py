@@ -34,7 +34,7 @@ class Shape(NamedTuple):
     chunk_rows: int = 0
     longest_chunk: int = 0
     context: int = 0
-    """The furthest end of a chunk; 0 in a graph."""
+    """No chunk ends past this; 0 if that is not known."""
 
 
 class Outcome(NamedTuple):
@@ -92,6 +92,14 @@ class Step:
                 self._caches.compact(rows.spans[0].table, verdict.path)
             outcome = Outcome(torch.stack([*verdict, tree.parents]), ranking)
         yield outcome._replace(chunk_states=states.final[verified:]) if chunks else outcome
+
+    def rehearse(self, shape: Shape) -> None:
+        """Runs a step made of padding alone."""
+        self.inputs.zero_()
+        self.inputs[1].fill_(shape.rounds * shape.width)
+        self.inputs[2].fill_(shape.chunk_rows)
+        for _ in self(shape):
+            pass
 
     def rank_prompt(self, states: Tensor, slot: int, start: int) -> Iterator[Ranking]:
         """Logprobs of the tokens that follow a chunk's rows, in slices, since logits are wide."""

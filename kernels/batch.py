@@ -51,7 +51,7 @@ class Spans(NamedTuple):
     ancestors: Tensor | None = None
     """For rounds; a chunk is plainly causal."""
     context: int = 0
-    """The furthest end of a chunk, where the step is not a graph and so may depend on it."""
+    """No chunk ends past this; 0 if that is not known."""
 
 
 class Rows(NamedTuple):

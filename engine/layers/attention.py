@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from paceline.engine.cache.storage import CacheSpec, Claim
@@ -70,5 +71,7 @@ class Attention:
     def mix(self, product: Tensor, batch: Batch, like: Tensor) -> Tensor:
         """From the input projection's parts to the heads' outputs, in the dtype of `like`."""
         cache, rotation = self.claim.cache, batch.rotation(self.rope)
-        queries = rotate_and_store(product, self.projection, rotation, cache, batch.rows, like.dtype)
-        return attend(queries, cache, batch.rows, self.sight)
+        # GPUs widen FP8 to FP16 in one instruction for two values, and to BF16 in four slow ones.
+        working = torch.float16 if runtime.uses_triton() and cache.rows.itemsize == 1 else like.dtype
+        queries = rotate_and_store(product, self.projection, rotation, cache, batch.rows, working)
+        return attend(queries, cache, batch.rows, self.sight, like.dtype)

@@ -40,9 +40,11 @@ class Sight(NamedTuple):
         return rows.reach if widened and rows.reach is not None else rows.positions
 
 
-def attend_torch(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight) -> Tensor:
-    """[rows, query heads * value_dim]."""
-    out = queries.new_empty(*queries.shape[:2], cache.heads.value_dim)
+def attend_torch(
+    queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight, dtype: torch.dtype | None = None
+) -> Tensor:
+    """[rows, query heads * value_dim], in `dtype` or that of the queries."""
+    out = queries.new_empty(*queries.shape[:2], cache.heads.value_dim, dtype=dtype)
     for spans in rows.spans:
         for span, (slot, first, count, base) in enumerate(spans.table.tolist()):
             if count == 0:
@@ -216,8 +218,8 @@ def _merge_splits(
 
 
 @runtime.defined_by(attend_torch)
-def attend(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight) -> Tensor:
-    out = queries.new_empty(*queries.shape[:2], cache.heads.value_dim)
+def attend(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight, dtype: torch.dtype | None = None) -> Tensor:
+    out = queries.new_empty(*queries.shape[:2], cache.heads.value_dim, dtype=dtype)
     for spans in rows.spans:
         _attend_spans(queries, cache, rows, sight, spans, out)
     return out.flatten(1)

@@ -48,7 +48,9 @@ def make_cache(heads, rows, dtype=DTYPE, scales=(1.0, 1.0)):
 def check_attention(layout, width, sight, context=0, **cache_options):
     (heads, group), rows = LAYOUTS[layout], make_rows(width, context=context)
     cache = make_cache(heads, rows, **cache_options)
-    queries = torch.randn(len(rows.ids), heads.number * group, heads.query_dim, dtype=DTYPE)
+    queries = torch.randn(
+        len(rows.ids), heads.number * group, heads.query_dim, dtype=torch.half if cache_options else DTYPE
+    )
     if heads.values_are_keys:  # as `rotate_and_store` leaves them
         queries[..., : heads.value_dim].unflatten(2, (2, -1))[..., : heads.key_dim // 2] = 0
     sight = sight._replace(scale=2 * heads.query_dim**-0.5)

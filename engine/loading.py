@@ -54,6 +54,7 @@ def load(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Load
     speculation, dummy = config.speculation, config.load_format == "dummy"
     folder = hub.fetch(config.model, config.revision)
     raw = hub.read_config(folder, config.hf_overrides)
+    choose.refuse_as_model(config.model, raw)
     check_supported(raw)
     finding_family = ThreadPoolExecutor(1).submit(find_family, config, folder, raw)  # imports while weights load
     choice = choose.named(speculation, folder, raw) if speculation else None

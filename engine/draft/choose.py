@@ -50,6 +50,13 @@ class Choice(NamedTuple):
     config: dict[str, Any]
 
 
+def refuse_as_model(name: str, config: dict[str, Any]) -> None:
+    """vLLM serves some drafters by their own name, so their model cards say to."""
+    if _identify(config)[1] not in (None, SMALL_MODEL):
+        target = (config.get("speculators_config") or {}).get("verifier", {}).get("name_or_path") or "MODEL"
+        raise StartupError(f"{name} is a drafter. Run: paceline serve {target} --draft {name}")
+
+
 def named(speculation: Speculation, folder: Path, target: dict[str, Any]) -> Choice | None:
     """The separate drafter that the settings ask for. It reads only configs, so a misfit costs no download."""
     method, name = speculation.method, speculation.model
@@ -68,7 +75,10 @@ def named(speculation: Speculation, folder: Path, target: dict[str, Any]) -> Cho
             raise StartupError(f"The speculative method {method} needs a drafter. {instead}")
         return None
 
-    config = hub.read_config(hub.fetch(name, speculation.revision))
+    source = hub.fetch(name, speculation.revision)
+    if method == "mtp" and source.samefile(folder):  # the model may be named as the source of its own head
+        return None
+    config = hub.read_config(source)
     found, kind = _identify(config)
     if kind is None:
         raise StartupError(f"{name} is a {found}, which paceline cannot draft with. {instead}")

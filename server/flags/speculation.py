@@ -10,7 +10,7 @@ from paceline.kernels.limits import MAX_NODES
 from paceline.server.flags.flag import UsageError, suggestion
 
 _SHORTHANDS = {"draft": "model", "spec_method": "method", "spec_tokens": "num_speculative_tokens"}
-_METHODS = {"ngram_gpu": "ngram", "suffix": "ngram", "*_mtp": "mtp"}
+_METHODS = {"ngram_gpu": "ngram", "suffix": "ngram", "*_mtp": "mtp", "dflash2": "dflash"}
 _STORED_FORMATS = ("compressed-tensors", "modelopt", "modelopt_fp4", "awq")
 _RANGES = {
     "num_speculative_tokens": (1, MAX_NODES - 1),

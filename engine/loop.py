@@ -116,6 +116,8 @@ class Engine:
         if request.generated == 0:
             prompt_logprobs = run.prompt_logprobs if request.wants_prompt_logprobs else None
             start = Start(request.cached_tokens, request.queued_seconds, prompt_logprobs)
+        if request.error:
+            return self._fail(request.id, request.error)
         tokens, finish_reason = request.extend(drawn)
         if NOT_FINITE in tokens:
             run.pages.forget()

@@ -43,8 +43,6 @@ class Request:
 
     def extend(self, tokens: list[int]) -> tuple[list[int], FinishReason | None]:
         """Keeps `tokens` as far as the reply's end, and returns those kept."""
-        if self.error:
-            return tokens[:1], "error"
         for count, token in enumerate(tokens, 1):
             self.tokens.append(token)
             if token in self._stop_ids:

@@ -57,7 +57,9 @@ def test_a_recipe():
             quantization="fp8",
             dtype="float16",
             hf_overrides={"text_config": {"rope": {"factor": 4.0}}},
+            language_model_only=True,
         ),
+        limit_mm_per_prompt={"image": 0, "video": 0},
         limits=Limits(max_tools=7),
         host="0.0.0.0",
         port=8001,
@@ -72,7 +74,6 @@ def test_a_recipe():
     assert [notice.split()[0] for notice in notices] == [
         "--attention-backend",
         "-O3",
-        "--limit-mm-per-prompt",
         "--load-format",
     ]
     assert environment == {"HF_HUB_CACHE": "/models"}
@@ -91,7 +92,7 @@ def test_a_recipe():
         "-cc '{\"mode\": 3}' m",
         "--enable-auto-tool-choice --enable-prompt-tokens-details --enable-chunked-prefill --block-size 16 m",
         "--mamba-cache-mode align --safetensors-load-strategy eager --tokenizer-mode deepseek_v32 m",
-        "--language-model-only --mm-processor-kwargs {} --mm-encoder-tp-mode data --mm-processor-cache-type shm m",
+        "--no-language-model-only --mm-processor-kwargs {} --mm-encoder-tp-mode data --mm-processor-cache-type shm m",
         "--disable_chunked_mm_input -ep -pp 1 -dp 1 --distributed-executor-backend mp --cpu-offload-gb 0 m",
         "--nnodes 1 --node-rank 0 --master-addr localhost --master-port 1 --no-headless m",
         "--enforce-eager --max-cudagraph-capture-size 8 --no-async-scheduling --moe-backend a --linear-backend b m",

@@ -90,14 +90,14 @@ def _process(
     Processed: tl.tensor,
     GroupTops: tl.tensor,
     Tops: tl.tensor,
-    Masses: tl.tensor,
+    LogMasses: tl.tensor,
     Winners: tl.tensor,
     width: tl.tensor,
     VOCABULARY: tl.constexpr,
     CAP: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Each block's winner or, if the request truncates, what `_select` needs to find the cut."""
+    """Each block's winner and, if the request truncates, what `_select` needs to find the cut."""
     block, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
     entry = row * tl.num_programs(0) + block
     slot, position = tl.load(Slots + row).to(tl.int64), tl.load(Positions + row) + 1
@@ -129,8 +129,9 @@ def _process(
         tl.store(Processed + entry * BLOCK + tl.arange(0, BLOCK), x)
         groups = tl.max(tl.reshape(x, (BLOCK // GROUP, GROUP)), 1)
         tl.store(GroupTops + entry * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP), groups)
-        tl.store(Masses + entry, tl.sum(tl.exp(x - tl.maximum(tl.max(groups), -1e38))))
-    elif temperature > 0:
+        highest = tl.maximum(tl.max(groups), -1e38)
+        tl.store(LogMasses + entry, highest + tl.log(tl.sum(tl.exp(x - highest))))
+    if (temperature > 0) & (real(line, column.TOP_K) == 0):
         x += gumbel(line, position, tokens)
     top, winner = tl.max(x, 0, return_indices=True)
     tl.store(Tops + entry, top)
@@ -151,47 +152,33 @@ def _load_groups(Processed: tl.tensor, Groups: tl.tensor, at: tl.tensor, count: 
 
 
 @triton.jit
-def _weight_above(x: tl.tensor, cut: tl.tensor, top: tl.tensor, by_mass: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(x < cut, 0.0, tl.where(by_mass, tl.exp(x - top), 1.0)))
-
-
-@triton.jit
-def _total_above(
-    nearest: tl.tensor,
-    Processed: tl.tensor,
-    Groups: tl.tensor,
-    count: tl.tensor,
-    cut: tl.tensor,
-    top: tl.tensor,
-    by_mass: tl.tensor,
+def _kth_best(
+    nearest: tl.tensor, Processed: tl.tensor, Groups: tl.tensor, count: tl.tensor, k: tl.tensor, BITS: tl.constexpr
 ) -> tl.tensor:
-    total = _weight_above(nearest, cut, top, by_mass)
-    for at in range(nearest.shape[0], count, 128):
-        total += _weight_above(_load_groups(Processed, Groups, at, count)[1], cut, top, by_mass)
-    return total
+    """The highest cut that keeps `k` values, found bit by bit; NaN or -inf if there are fewer.
 
-
-@triton.jit
-def _highest_cut(
-    nearest: tl.tensor,
-    Processed: tl.tensor,
-    Groups: tl.tensor,
-    count: tl.tensor,
-    needed: tl.tensor,
-    top: tl.tensor,
-    by_mass: tl.tensor,
-    BITS: tl.constexpr,
-) -> tl.tensor:
-    """The highest cut that keeps `needed` tokens, or that much mass, found bit by bit; NaN or -inf if none does.
-
-    The candidates are `nearest`, in registers, and any more of the first `count` groups.
+    The values are `nearest`, in registers, and any more of the first `count` groups.
     """
     rank = tl.zeros((), tl.uint32)
     for bit in range(BITS):
         trial = rank | tl.full((), 0x80000000, tl.uint32) >> tl.cast(bit, tl.uint32)
-        enough = _total_above(nearest, Processed, Groups, count, _from_rank(trial), top, by_mass) >= needed
-        rank = tl.where(enough, trial, rank)
+        cut = _from_rank(trial)
+        kept = tl.sum(tl.where(nearest < cut, 0, 1))
+        for at in range(nearest.shape[0], count, 128):
+            kept += tl.sum(tl.where(_load_groups(Processed, Groups, at, count)[1] < cut, 0, 1))
+        rank = tl.where(kept >= k, trial, rank)
     return _from_rank(rank)
+
+
+@triton.jit
+def _mass_above(Processed: tl.tensor, Groups: tl.tensor, count: tl.tensor, cut: tl.tensor, top: tl.tensor) -> tl.tuple:
+    """Relative to `top`: the mass of what is over `cut`, and of what is not under it."""
+    over, level = tl.zeros((128, GROUP), tl.float32), tl.zeros((128, GROUP), tl.float32)
+    for at in range(0, count, 128):
+        x = _load_groups(Processed, Groups, at, count)[1]
+        over += tl.where(x > cut, tl.exp(x - top), 0.0)
+        level += tl.where(x < cut, 0.0, tl.exp(x - top))
+    return tl.sum(over), tl.sum(level)
 
 
 @triton.jit
@@ -202,7 +189,7 @@ def _select(
     Processed: tl.tensor,
     GroupTops: tl.tensor,
     Tops: tl.tensor,
-    Masses: tl.tensor,
+    LogMasses: tl.tensor,
     Winners: tl.tensor,
     Groups: tl.tensor,
     Draws: tl.tensor,
@@ -224,34 +211,37 @@ def _select(
         Processed += row * (BLOCKS * BLOCK)
         Groups += row * GROUPS
         top_k, top_p = real(line, column.TOP_K), real(line, column.TOP_P)
-        mass = tl.sum(tl.load(Masses + row * BLOCKS + blocks, blocks < BLOCKS, 0.0) * tl.exp(tops - top))
         groups = tl.arange(0, triton.next_power_of_2(GROUPS))
         group_tops = tl.load(GroupTops + row * GROUPS + groups, groups < GROUPS, -float("inf"))
+        top = tl.max(group_tops)
+        mass = tl.sum(tl.exp(tl.load(LogMasses + row * BLOCKS + blocks, blocks < BLOCKS, -float("inf")) - top))
         cut = top + tl.log(real(line, column.MIN_P))
-        floor = cut
-        if (top_k > 0) | (top_p < 1):  # a cut that the groups' best tokens alone satisfy is not above the true one
-            needed = tl.where(top_k > 0, top_k, top_p * mass)
-            floor = _highest_cut(group_tops, Processed, Groups, 0, needed, top, top_k == 0, 20)
+        if top_k > 0:
+            floor = _kth_best(group_tops, Processed, Groups, 0, top_k, 20)
+        else:  # the winner among all tokens stands, or else a likelier one wins
+            floor = tl.maximum(cut, tl.load(Processed + token))
         kept = ~(group_tops < floor) & (group_tops > -float("inf"))
         count = tl.sum(kept.to(tl.int32))
         tl.store(Groups + tl.cumsum(kept.to(tl.int32), 0) - 1, groups, kept)
         tl.debug_barrier()
 
-        nearest = _load_groups(Processed, Groups, 0, count)[1]
         if top_k > 0:
-            floor = _highest_cut(nearest, Processed, Groups, count, top_k, top, False, 32)
-            mass = _total_above(nearest, Processed, Groups, count, floor, top, True)
+            floor = _kth_best(_load_groups(Processed, Groups, 0, count)[1], Processed, Groups, count, top_k, 32)
+            mass = _mass_above(Processed, Groups, count, floor, top)[1]
             cut = tl.where(floor > cut, floor, cut)
-        if top_p < 1:
-            floor = _highest_cut(nearest, Processed, Groups, count, tl.maximum(top_p * mass, 1e-9), top, True, 32)
-            cut = tl.where(floor > cut, floor, cut)
-        best_score = -float("inf")
-        for at in range(0, count, 128):
-            tokens, x = _load_groups(Processed, Groups, at, count)
-            scores = tl.where(x < cut, -float("inf"), x + gumbel(line, position, tokens))
-            score = tl.max(scores)
-            token = tl.where(score > best_score, tl.min(tl.where(scores == score, tokens, 1 << 30)), token)
-            best_score = tl.maximum(score, best_score)
+        # A winner outside the nucleus rules out itself and all that is less likely; the next is tried.
+        ruled_out, outside = -float("inf"), True
+        while outside:
+            best_score = -float("inf")
+            for at in range(0, count, 128):
+                tokens, x = _load_groups(Processed, Groups, at, count)
+                scores = tl.where((x >= cut) & (x > ruled_out), x + gumbel(line, position, tokens), -float("inf"))
+                score = tl.max(scores)
+                token = tl.where(score > best_score, tl.min(tl.where(scores == score, tokens, 1 << 30)), token)
+                best_score = tl.maximum(score, best_score)
+            ruled_out = tl.load(Processed + token)
+            likelier = _mass_above(Processed, Groups, count, ruled_out, top)[0]
+            outside = (top_p < 1) & (likelier > 0) & (likelier >= top_p * mass)
     tl.store(Draws + row, tl.where(finite, tl.where(top > -float("inf"), token, NOTHING_ALLOWED), NOT_FINITE))
 
 
@@ -261,10 +251,10 @@ def draw(logits: Tensor, cap: float, state: SamplerState, rows: Rows, tree: Tree
     blocks = runtime.ceil_div(vocabulary, BLOCK.value)
     processed = logits.new_empty(count, blocks * BLOCK.value)
     group_tops = logits.new_empty(count, blocks * BLOCK.value // GROUP.value)
-    tops, masses = logits.new_empty(count, blocks), logits.new_empty(count, blocks)
+    tops, log_masses = logits.new_empty(count, blocks), logits.new_empty(count, blocks)
     winners, groups = torch.empty_like(tops, dtype=torch.int32), torch.empty_like(group_tops, dtype=torch.int32)
     draws = torch.empty_like(tree.tokens)
-    summaries = processed, group_tops, tops, masses, winners
+    summaries = processed, group_tops, tops, log_masses, winners
     runtime.launch(
         _process,
         (blocks, count),

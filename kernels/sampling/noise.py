@@ -18,8 +18,9 @@ def _mix_torch(x: Tensor) -> Tensor:
 
 
 def gumbel_torch(settings: Settings, position: Tensor, tokens: Tensor) -> Tensor:
-    first = _mix_torch(_mix_torch(position.long()) ^ settings.seed_low)
-    second = _mix_torch(first ^ settings.seed_high)
+    """A hash of zero is the largest noise there is, so the two keys must not cancel for any plain seed and token."""
+    first = _mix_torch(_mix_torch(position.long() ^ 0x3C6EF372) ^ settings.seed_low)
+    second = _mix_torch(_mix_torch(first ^ 0x510E527F) ^ settings.seed_high)
     bits = _mix_torch(_mix_torch(tokens.long() ^ first) ^ second)
     tail = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
     return -torch.log(-torch.log1p(-tail))
@@ -34,8 +35,8 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gumbel(line: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    first = _mix(_mix(position.to(tl.uint32)) ^ whole(line, SEED_LOW).to(tl.uint32))
-    second = _mix(first ^ whole(line, SEED_HIGH).to(tl.uint32))
+    first = _mix(_mix(position.to(tl.uint32) ^ 0x3C6EF372) ^ whole(line, SEED_LOW).to(tl.uint32))
+    second = _mix(_mix(first ^ 0x510E527F) ^ whole(line, SEED_HIGH).to(tl.uint32))
     bits = _mix(_mix(tokens.to(tl.uint32) ^ first) ^ second)
     # Large noise comes from a small `tail`, where floats are dense: rare tokens get their true chance.
     tail = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)

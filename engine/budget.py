@@ -1,6 +1,7 @@
 """Chooses how many rows each verify round gets, from measured step times and what drafts have lately won."""
 
 import bisect
+import itertools
 from collections.abc import Sequence
 
 from paceline.engine.request import Request
@@ -10,19 +11,25 @@ ROUND_COUNTS = (1, 2, 4, 8, 12, 16, 24, 32, 40, 48, 56, 64, 80, 96, 128, 160, 19
 WORTHWHILE_ROWS = 256
 """Past this many rows in a step, arithmetic is the limit and drafts cost more than they win."""
 MOST_ROWS = 1024
-PROBE_SHARE = 0.01
+PROBE_SHARE = 0.005
 """The share of time that may go to trying a wider round than seems best."""
 FORGETTING = 0.1
+PROMISING_MATCH = 4
 
 
 class NodeBudget:
-    def __init__(self, widths: Sequence[int], max_rounds: int) -> None:
-        """`widths` rise from 1, unless there is just one, which is then used whatever the load."""
+    def __init__(self, widths: Sequence[int], max_rounds: int, has_drafter: bool = True) -> None:
+        """`widths` rise from 1, unless there is just one, which is then used whatever the load.
+
+        A drafter's worth shows only when it is tried. Lookup's shows in the length of its matches, at no cost.
+        """
         self._widths = list(widths)
         self.max_rounds = min(max_rounds, MOST_ROWS // widths[0])
         self.counts = [count for count in ROUND_COUNTS if count < self.max_rounds] + [self.max_rounds]
         self._seconds: dict[tuple[int, int], float] = {}
-        self._usual_gains = {width: 0.5 / rank for rank, width in enumerate(widths[1:], 1)}
+        self._usual_gains = {width: has_drafter * 0.5 / rank for rank, width in enumerate(widths[1:], 1)}
+        self._samples = dict.fromkeys(widths, 4)
+        self._probe_share = has_drafter * PROBE_SHARE
         self._probe_credit = 0.0
 
     def padded(self, rounds: int) -> int:
@@ -47,8 +54,8 @@ class NodeBudget:
             rates.append(tokens / seconds)
         best = rates.index(max(rates))
         # A round tells nothing about wider ones, so those are tried as often as their expected loss allows.
-        self._probe_credit = min(self._probe_credit + PROBE_SHARE, 1.0)
-        if best + 1 < len(widths) and self._probe_credit >= (loss := 1 - rates[best + 1] / rates[best]):
+        self._probe_credit = min(self._probe_credit + self._probe_share, 1.0)
+        if best + 1 < len(widths) and self._probe_credit > (loss := 1 - rates[best + 1] / rates[best]):
             self._probe_credit -= loss
             return widths[best + 1]
         return widths[best]
@@ -62,14 +69,20 @@ class NodeBudget:
             if (shape[0], other) in self._seconds:
                 self._seconds[shape[0], other] *= drift if other == width else 1 + (drift - 1) * 0.8
 
-    def record_path(self, request: Request, width: int, path: Sequence[int]) -> None:
+    def record_round(self, request: Request, width: int, path: Sequence[int], matched: int) -> None:
         """A tree's first nodes are the narrower tree, so one round scores every width up to its own."""
-        for narrower, wider in zip(self._widths, self._widths[1:], strict=False):
+        for narrower, wider in itertools.pairwise(self._widths):
             usual = self._usual_gains[wider]
             gain = request.gains.get(wider, usual)
             if wider <= width:
                 won = sum(narrower <= node < wider for node in path)
                 request.gains[wider] = gain + FORGETTING * (won - gain)
-                self._usual_gains[wider] += FORGETTING**2 * (won - usual)
-            elif narrower == width > 1 and path[-1] == width - 1:  # it ran out of nodes, not of luck
-                request.gains[wider] = gain + FORGETTING * (len(path) / 2 - gain)
+                if self._probe_share:
+                    self._samples[wider] = min(self._samples[wider] + 1, 100)
+                    self._usual_gains[wider] += (won - usual) / self._samples[wider]
+            elif narrower == width > 1 and path[-1] == width - 1 and matched >= PROMISING_MATCH:  # a copy was cut short
+                request.gains[wider] = gain + 3 * FORGETTING * (len(path) - gain)
+            elif narrower == width == 1 and matched >= PROMISING_MATCH:
+                request.gains[wider] = gain + FORGETTING * (matched / PROMISING_MATCH - gain)
+            else:  # a run of bad luck must not shut a width out for good
+                request.gains[wider] = gain + FORGETTING / 2 * (usual - gain)

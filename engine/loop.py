@@ -14,6 +14,7 @@ from paceline.engine.protocol import Abort, Command, Logprob, Output, Report, Re
 from paceline.engine.request import Request, Run
 from paceline.engine.runner import Launched, Runner
 from paceline.engine.scheduler import Plan, Scheduler
+from paceline.engine.step import RoundResult
 from paceline.kernels.limits import NOT_FINITE
 
 
@@ -97,19 +98,18 @@ class Engine:
             self._read_rounds(plan, results[0], results[1:])
 
     def _read_rounds(self, plan: Plan, verdicts: NDArray[Any], ranking: list[NDArray[Any]]) -> None:
-        paths, emitted, parents = verdicts.tolist()
-        for index, run in enumerate(plan.rounds):
+        for index, (run, line) in enumerate(zip(plan.rounds, verdicts.tolist(), strict=False)):
             if not run.live:
                 continue
-            path = [node for node in paths[index] if node >= 0]
+            result, request = RoundResult.read(line, plan.width), run.request
             if index < plan.started:
-                self._budget.record_path(run.request, plan.width, path)
+                self._budget.record_round(request, plan.width, result.path, result.matched)
             logprobs = None
-            if (count := run.request.sampling.logprobs) is not None:
-                logprobs = _logprobs(ranking, [index * plan.width + node for node in path], count)
-            before = run.request.generated
-            self._emit(run, emitted[index][: len(path)], logprobs)
-            self._count_drafts(plan.width - parents[index].count(-1), run.request.generated - before - 1)
+            if (count := request.sampling.logprobs) is not None:
+                logprobs = _logprobs(ranking, [index * plan.width + node for node in result.path], count)
+            before = request.generated
+            self._emit(run, result.tokens, logprobs)
+            self._count_drafts(result.drafted, request.generated - before - 1)
 
     def _emit(self, run: Run, drawn: list[int], logprobs: list[Logprob] | None) -> None:
         request, start = run.request, None

@@ -47,8 +47,6 @@ def _phase(name: str) -> Iterator[None]:
 
 def start(config: EngineConfig) -> tuple[Engine, Ready]:
     device, dtype = select_device(config)
-    if device.type == "cuda":
-        torch.cuda.set_stream(torch.cuda.Stream(device))  # graphs cannot be captured on the default stream
     try:
         with _phase(f"Loading {config.model} on {device}"):
             loaded = load(config, device, dtype)
@@ -63,7 +61,7 @@ def start(config: EngineConfig) -> tuple[Engine, Ready]:
 
 def make_step(config: EngineConfig, loaded: Loaded, longest: int) -> tuple[Step, NodeBudget]:
     """Its cache has room for padding alone."""
-    budget = NodeBudget(_widths(config, loaded), config.max_num_seqs)
+    budget = NodeBudget(_widths(config, loaded), config.max_num_seqs, loaded.drafter is not None)
     room = max(longest, _step_tokens(config, loaded.encoder), GRAPHED_CONTEXT) + LEAST_STEP
     loaded.caches.create_tables(budget.max_rounds + 1, pages_for(room))
     loaded.caches.allocate(1)

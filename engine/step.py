@@ -13,7 +13,7 @@ from paceline.engine.models.base import Overlay
 from paceline.engine.scheduler import MAX_CHUNKS
 from paceline.engine.slots import Slots
 from paceline.kernels.batch import Spans, Tree, gather
-from paceline.kernels.draft.lookup import find_matches
+from paceline.kernels.draft.lookup import ENDS, find_matches
 from paceline.kernels.draft.tree import grow
 from paceline.kernels.sampling.accept import accept
 from paceline.kernels.sampling.draw import draw
@@ -39,10 +39,26 @@ class Shape(NamedTuple):
 
 class Outcome(NamedTuple):
     verdicts: Tensor | None = None
-    """[3, rounds, width]: accepted nodes and their tokens, both by depth, then every node's parent."""
+    """A line for each round, which `RoundResult.read` takes apart."""
     ranking: Ranking | None = None
     """By node."""
     chunk_states: Tensor | None = None
+
+
+class RoundResult(NamedTuple):
+    path: list[int]
+    """The accepted nodes, the anchor first."""
+    tokens: list[int]
+    """What was drawn at each."""
+    drafted: int
+    matched: int
+    """How many of the last tokens, at the round's start, had occurred before."""
+
+    @classmethod
+    def read(cls, line: list[int], width: int) -> "RoundResult":
+        path = [node for node in line[:width] if node >= 0]
+        unused = line[2 * width : 3 * width].count(-1)
+        return cls(path, line[width:][: len(path)], width - unused, max(line[3 * width :], default=0) // ENDS.value)
 
 
 class Step:
@@ -67,7 +83,8 @@ class Step:
         )
         history, sampler = self.slots.history, self.slots.sampler
 
-        tree = self._draft(slots, trusted, shape.width) if shape.rounds else None
+        matches = self._look_up(slots) if shape.rounds else None
+        tree = self._draft(slots, trusted, matches, shape.width) if shape.rounds else None
         rows = gather(history, slots, tree, chunks)
         if tree and shape.masked:
             yield tree.tokens, tree.parents
@@ -90,7 +107,7 @@ class Step:
         if tree and verdict:
             if shape.width > 1 and self._branches:
                 self._caches.compact(rows.spans[0].table, verdict.path)
-            outcome = Outcome(torch.stack([*verdict, tree.parents]), ranking)
+            outcome = Outcome(torch.cat([*verdict, tree.parents, *([] if matches is None else [matches])], 1), ranking)
         yield outcome._replace(chunk_states=states.final[verified:]) if chunks else outcome
 
     def rehearse(self, shape: Shape) -> None:
@@ -113,13 +130,17 @@ class Step:
     def _branches(self) -> bool:
         return self._drafter is not None and self._speculation is not None and self._speculation.tree_nodes != 0
 
-    def _draft(self, slots: Tensor, trusted: Tensor, width: int) -> Tree:
-        speculation, history = self._speculation, self.slots.history
-        if width == 1 or speculation is None:
+    def _look_up(self, slots: Tensor) -> Tensor | None:
+        """Also when nothing is drafted: a long match is the host's cue to widen the rounds."""
+        speculation = self._speculation
+        if speculation is None or (self._drafter and not speculation.lookup):
+            return None
+        return find_matches(self.slots.history, slots, speculation.prompt_lookup_min, speculation.prompt_lookup_max)
+
+    def _draft(self, slots: Tensor, trusted: Tensor, matches: Tensor | None, width: int) -> Tree:
+        if width == 1:
             return self._anchors_alone.first(len(slots))
-        lattice = matches = None
-        if speculation.lookup or not self._drafter:
-            matches = find_matches(history, slots, speculation.prompt_lookup_min, speculation.prompt_lookup_max)
+        history, lattice = self.slots.history, None
         if self._drafter:
             # Pages that this step has yet to fill may hold NaN, which drafting would spread into rows that stay.
             rounds = Rounds(slots * trusted, history, self.slots.sampler, width)

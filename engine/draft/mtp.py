@@ -1,6 +1,5 @@
 """The multi-token prediction head inside a Qwen3.5, 3.6 or 3.8 checkpoint."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -34,7 +33,8 @@ class MtpHead(Shifted):
         root.skip(r"(?!mtp\.).*")
         rope = Rope(config.rope, config.heads.value_dim, scope.device)
         blocks = qwen3_5.load_attention_layer(scope / "layers" / 0, config, rope)
-        attention = inspect.getclosurevars(blocks[0].run).nonlocals["attention"]
+        attention = blocks[0].run
+        assert isinstance(attention, qwen3_5.GatedAttention)
         super().__init__(scope, attention, DraftHead.borrow(scope, target), config.rms_norm_eps, max_rounds)
         self._stack = Stack([blocks], qwen3_5.load_norm(scope, "norm", hidden), config.rms_norm_eps)
         self._keys = KeyWriter(scope, {"layers.0": attention}, hidden)

@@ -68,7 +68,15 @@ def load_norm(scope: Scope, module: str, size: int) -> Tensor:
     return scope.norm(module, size).float() + 1
 
 
-def _load_attention(scope: Scope, config: Qwen35Config, rope: Rope) -> Callable[[Tensor, Batch], Tensor]:
+class GatedAttention(Attention):
+    """The input projection's last columns gate the heads' outputs."""
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        product, size = matmul(x, self.inputs), self.output.inputs
+        return matmul(gated(self.mix(product[..., :-size], batch, x), product[..., -size:], "sigmoid"), self.output)
+
+
+def _load_attention(scope: Scope, config: Qwen35Config, rope: Rope) -> GatedAttention:
     hidden, count, spec = config.hidden_size, config.num_attention_heads, CacheSpec(config.heads, None)
     dim = spec.heads.value_dim
     both = scope.matrix("q_proj", 2 * count * dim, hidden)
@@ -79,7 +87,7 @@ def _load_attention(scope: Scope, config: Qwen35Config, rope: Rope) -> Callable[
 
     keys, values = (scope.matrix(name, spec.heads.number * dim, hidden) for name in ("k_proj", "v_proj"))
     query_norm, key_norm = (load_norm(scope, name, dim) for name in ("q_norm", "k_norm"))
-    attention = Attention(
+    return GatedAttention(
         scope.fuse([combine([both], half(0)), keys, values, combine([both], half(1))]),
         scope.linear(count * dim, o_proj=hidden),
         Projection(count, True, query_norm, key_norm, False, config.rms_norm_eps),
@@ -88,13 +96,6 @@ def _load_attention(scope: Scope, config: Qwen35Config, rope: Rope) -> Callable[
         spec,
         scope.caches.claim(spec, scope.checkpoint.cache_scales(scope.prefix[:-1])),
     )
-
-    def run(x: Tensor, batch: Batch) -> Tensor:
-        product = matmul(x, attention.inputs)
-        mixed = attention.mix(product[..., : -count * dim], batch, x)
-        return matmul(gated(mixed, product[..., -count * dim :], "sigmoid"), attention.output)
-
-    return run
 
 
 def _load_mlp(scope: Scope, config: Qwen35Config) -> Callable[[Tensor, Batch], Tensor | tuple[Term, Term]]:

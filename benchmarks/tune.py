@@ -49,7 +49,9 @@ def candidates(problem, default) -> Iterator[tuple]:
     else:
         rows = runtime.power_of_two(min(problem.rows or 128, 128))
         shapes = [
-            (tile, warps) for tile, warps in [(16, 4), (32, 4), (32, 8), (64, 4), (128, 8)] if tile <= max(rows, 16)
+            (tile, warps)
+            for tile, warps in [(16, 4), (16, 8), (32, 4), (32, 8), (64, 4), (128, 8)]
+            if tile <= max(rows, 16)
         ]
         pipelines = [(16, 7), (32, 3), (32, 5), (32, 7), (64, 3), (64, 5)]
         for (rows, warps), (keys, stages) in itertools.product(shapes[-4:], pipelines):
@@ -62,6 +64,8 @@ def refinements(problem, best) -> Iterator[tuple]:
     if isinstance(problem, gemm.Problem):
         for ahead in {min(ahead, problem.steps // best.parts) for ahead in (0, 3) if not problem.routed}:
             yield best._replace(prefetch=ahead)
+        if problem.width >= 32:
+            yield from (best._replace(slices=3 - best.slices, stages=stages) for stages in (2, 3, 4, 5))
     else:
         yield from (best._replace(programs=int(best.programs * factor)) for factor in (0.5, 2))
 

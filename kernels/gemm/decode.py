@@ -13,10 +13,13 @@ LEAST_DECODED = tl.constexpr(packing.LEAST_SCALE * packing.NVFP4_DECODED)
 
 
 @triton.jit
-def tiled(rows: tl.tensor, STEPS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Offsets of the first step of `rows` in a tiled tensor; the next step is TILE_ROWS * WIDTH further."""
+def _tiled(
+    rows: tl.tensor, slice_: tl.tensor, STEPS: tl.constexpr, WIDTH: tl.constexpr, SLICES: tl.constexpr
+) -> tl.tensor:
+    """Offsets in a tiled tensor."""
     first = (rows // TILE_ROWS).to(tl.int64) * (STEPS * TILE_ROWS * WIDTH) + rows % TILE_ROWS * WIDTH
-    return first[:, None] + tl.arange(0, WIDTH)[None, :]
+    further = slice_ // SLICES * (TILE_ROWS * WIDTH) + slice_ % SLICES * (WIDTH // SLICES)
+    return first[:, None] + tl.arange(0, WIDTH // SLICES)[None, :] + further
 
 
 @triton.jit
@@ -25,7 +28,7 @@ def load_planes(
     Scales: tl.tensor,
     Zeros: tl.tensor,
     rows: tl.tensor,
-    step: tl.tensor,
+    slice_: tl.tensor,
     KIND: tl.constexpr,
     STEPS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -33,20 +36,26 @@ def load_planes(
     PLANES: tl.constexpr,
     PTX: tl.constexpr,
     DTYPE: tl.constexpr,
+    SLICES: tl.constexpr = 1,
 ) -> tl.tuple:
-    """Four planes, of which the first PLANES are meant, of the weight matrix's `rows`."""
+    """Four planes, of which the first PLANES are meant. Each step is read as SLICES runs of its columns."""
+    COLUMNS: tl.constexpr = WIDTH // SLICES
+    slice_ = tl.cast(slice_, tl.int32)
     if KIND == "plain" or KIND == "fp8":
-        tile = tl.load(words + rows[:, None].to(tl.int64) * (STEPS * WIDTH) + step * WIDTH + tl.arange(0, WIDTH))
+        tile = tl.load(words + rows[:, None].to(tl.int64) * (STEPS * WIDTH) + slice_ * COLUMNS + tl.arange(0, COLUMNS))
     else:
-        tile = tl.load(words + tiled(rows, STEPS, WIDTH) + step * (TILE_ROWS * WIDTH))
+        tile = tl.load(words + _tiled(rows, slice_, STEPS, WIDTH, SLICES))
     if GROUPS > 0:
-        groups = tiled(rows, STEPS, GROUPS * PLANES) + step * (TILE_ROWS * GROUPS * PLANES)
+        if GROUPS >= SLICES:
+            groups = _tiled(rows, slice_, STEPS, GROUPS * PLANES, SLICES)
+        else:
+            groups = _tiled(rows, slice_ // SLICES, STEPS, GROUPS * PLANES, 1)
         scales = tl.load(Scales + groups)
 
     if KIND == "plain":
         a, b, c, d = tile, tile, tile, tile
     elif KIND == "nvfp4" and PTX:
-        s0, s1, s2, s3 = _spread(_nvfp4_scales_ptx(scales), WIDTH, PLANES)
+        s0, s1, s2, s3 = _spread(_nvfp4_scales_ptx(scales), COLUMNS, PLANES)
         a, b, c, d = _nvfp4_ptx(tile, s0, s1, s2, s3)
     else:
         if KIND == "nvfp4":
@@ -72,10 +81,10 @@ def load_planes(
                 middle: tl.constexpr = bias + (8 if KIND == "int4" else 128)
                 a, b, c, d = a - middle, b - middle, c - middle, d - middle
             else:
-                z0, z1, z2, z3 = _spread(tl.load(Zeros + groups) + bias, WIDTH, PLANES)
+                z0, z1, z2, z3 = _spread(tl.load(Zeros + groups) + bias, COLUMNS, PLANES)
                 a, b, c, d = a - z0, b - z1, c - z2, d - z3
         if GROUPS > 0:
-            s0, s1, s2, s3 = _spread(scales, WIDTH, PLANES)
+            s0, s1, s2, s3 = _spread(scales, COLUMNS, PLANES)
             a, b, c, d = a * s0, b * s1, c * s2, d * s3
     return a.to(DTYPE), b.to(DTYPE), c.to(DTYPE), d.to(DTYPE)
 

@@ -56,6 +56,7 @@ def _streaming_gemm(
     BM: tl.constexpr,
     BN: tl.constexpr,
     PARTS: tl.constexpr,
+    SLICES: tl.constexpr,
     AHEAD: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -101,15 +102,16 @@ def _streaming_gemm(
 
     total = tl.zeros((BN, BM), tl.float32)
     if InputScales is None:
-        inputs = X + x_rows[None, :].to(tl.int64) * (STEPS * STEP) + tl.arange(0, WIDTH)[:, None]
-        for taken in range(STEPS // PARTS):
-            step = first + taken
+        DTYPE: tl.constexpr = X.dtype.element_ty
+        inputs = X + x_rows[None, :].to(tl.int64) * (STEPS * STEP) + tl.arange(0, WIDTH // SLICES)[:, None]
+        for taken in range(STEPS // PARTS * SLICES):
+            at = first * SLICES + taken
             planes = load_planes(
-                Words, Scales, Zeros, weight_rows, step, KIND, STEPS, WIDTH, GROUPS, PLANES, PTX, X.dtype.element_ty
+                Words, Scales, Zeros, weight_rows, at, KIND, STEPS, WIDTH, GROUPS, PLANES, PTX, DTYPE, SLICES
             )
+            column = at // SLICES * STEP + at % SLICES * (WIDTH // SLICES)
             for plane in tl.static_range(PLANES):
-                x = tl.load(inputs + step * STEP + plane * WIDTH, live[None, :], 0.0)
-                total = tl.dot(planes[plane], x, total)
+                total = tl.dot(planes[plane], tl.load(inputs + column + plane * WIDTH, live[None, :], 0.0), total)
     else:  # both operands are FP8, in the same order, so nothing is decoded
         inputs = X + x_rows[None, :].to(tl.int64) * (STEPS * STEP) + tl.arange(0, STEP)[:, None]
         codes = Words.to(X.dtype) + weight_rows[:, None].to(tl.int64) * (STEPS * STEP) + tl.arange(0, STEP)[None, :]
@@ -190,6 +192,7 @@ def stream(
         BM=row_tile,
         BN=chosen.outputs,
         PARTS=chosen.parts,
+        SLICES=chosen.slices,
         AHEAD=chosen.prefetch,
         num_warps=chosen.warps,
         num_stages=chosen.stages,

@@ -28,6 +28,8 @@ class Tiles(NamedTuple):
     stages: int
     prefetch: int
     """Steps of weights requested before the kernel's inputs are ready."""
+    slices: int = 1
+    """A step is taken in this many, where its inputs would fill shared memory."""
 
 
 def row_tile(gpu: Gpu, rows: int) -> int:
@@ -48,6 +50,8 @@ def choose(gpu: Gpu, problem: Problem) -> Tiles:
     several, and the pipeline is as deep as the programs sharing a processor leave room for.
     """
     rows, processors = problem.rows, gpu.processors
+    if rows >= 64 and problem.width == 64 and PLANES[problem.kind] == 4 and not problem.routed:
+        return Tiles(128, _parts(problem, 128, 3 * processors), rows // 16, 3, 0, slices=2)
     waves = ceil_div(problem.outputs, 128) * _parts(problem, 128, processors) / processors
     if problem.routed:
         wide = rows >= 128
@@ -62,7 +66,7 @@ def choose(gpu: Gpu, problem: Problem) -> Tiles:
     elif problem.kind in ("nvfp4", "int4"):
         stages = 3 if sharing > 2 else 7 if (sharing, parts) == (1, 1) else 5
     else:
-        stages = 3 if waves > 8 else 5
+        stages = 3 if waves > 8 or (problem.kind == "plain" and wide and sharing > 1) else 5
     stage_bytes = problem.width * (2 * tile + rows * PLANES[problem.kind] * problem.input_bytes) + 16 * tile
     stages = max(min(stages, gpu.shared_bytes // stage_bytes // (2 if problem.routed else 1)), 2)
     warps = 8 if wide and rows >= 64 and not problem.routed else 4

@@ -30,7 +30,7 @@ def random_matrix(name, outputs, inputs):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("rows, outputs, inputs", [(1, 128, 1024), (19, 100, 704), (300, 64, 256)])
+@pytest.mark.parametrize("rows, outputs, inputs", [(1, 128, 1024), (19, 100, 704), (70, 130, 512), (300, 64, 256)])
 def test_every_format_multiplies_as_its_dequantized_matrix(name, rows, outputs, inputs):
     matrix, x = random_matrix(name, outputs, inputs), torch.randn(rows, inputs, dtype=DTYPE)
     weight = dataclasses.replace(pack(matrix, DTYPE), fp8_inputs=False)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from paceline.kernels.gemm.decode import from_e4m3
 from paceline.kernels.limits import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
@@ -62,3 +63,25 @@ def locate(pages: tl.tensor, index: tl.tensor) -> tl.tensor:
     """The row of a token's first head, given its slot's line of the table."""
     index = tl.cast(index, tl.int32)
     return tl.load(pages + index // PAGE).to(tl.int64) + index % PAGE
+
+
+@triton.jit
+def load_cached(pointers: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """A GPU without the FP8 type sees an FP8 cache as bytes."""
+    x = tl.load(pointers)
+    if x.dtype == tl.uint8:
+        x = tl.where(x & 0x7F == 0x7F, float("nan"), from_e4m3(x))
+    return x.to(DTYPE)
+
+
+@triton.jit
+def store_cached(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    if pointers.dtype.element_ty == tl.uint8:
+        size = tl.minimum(tl.abs(x), 448.0)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)  # ties go to the even code
+        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15  # the sum's last bit is worth 2**-9
+        whole = x.to(tl.int32, bitcast=True)
+        code = tl.where(whole & 0x7FFFFFFF > 0x7F800000, 0x7F, tl.where(size < 0.015625, subnormal, normal))
+        x = code | whole >> 24 & 0x80
+    tl.store(pointers, x, mask)

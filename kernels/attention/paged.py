@@ -10,13 +10,13 @@ from torch import Tensor
 
 from paceline.kernels import runtime
 from paceline.kernels.attention import tiles, wide
-from paceline.kernels.attention.cache import PAGE, LayerCache, locate, locate_torch
+from paceline.kernels.attention.cache import PAGE, LayerCache, load_cached, locate, locate_torch
 from paceline.kernels.batch import Rows, Spans, load_span
 from paceline.kernels.device import await_inputs
 
 NO_WINDOW = 1 << 30
 LOG2_E = 1.4426950408889634
-MAX_SPLITS = 32
+MAX_SPLITS = 64
 LEAST_KEYS_IN_SPLIT = tl.constexpr(64)
 
 
@@ -156,12 +156,12 @@ def _attend(
     for at in range(start, end, BN):
         # Past `end` a tile holds stale or zeroed rows, never NaN, so a zero weight is enough to hide them.
         stored = Cache + (locate(pages, at) + head * PAGE) * WIDTH + keys[:, None] * WIDTH
-        values = tl.load(stored + mine).to(q.dtype)
-        scores = tl.dot(q, tl.trans(tl.load(stored + VALUE_DIM + key_dims).to(q.dtype)))
+        values = load_cached(stored + mine, q.dtype)
+        scores = tl.dot(q, tl.trans(load_cached(stored + VALUE_DIM + key_dims, q.dtype)))
         if SHARED:
             scores = tl.dot(q_mine, tl.trans(values), scores)
             if SHARES == 2:
-                scores = tl.dot(q_other, tl.trans(tl.load(stored + other).to(q.dtype)), scores)
+                scores = tl.dot(q_other, tl.trans(load_cached(stored + other, q.dtype)), scores)
         scores *= scale
         if (at < clear_start) | (at + BN > clear_end):
             key = (at + keys)[None, :]
@@ -228,9 +228,7 @@ def attend(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight, dtype: 
 def _attend_spans(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight, spans: Spans, out: Tensor) -> None:
     gpu, heads, group = runtime.gpu(), cache.heads, queries.shape[1] // cache.heads.number
     is_round, scale = spans.ancestors is not None, sight.scale * cache.key_scale * LOG2_E
-    chosen = tiles.choose(
-        gpu, tiles.Problem(heads, spans.longest * group if is_round else 0, sight.window != NO_WINDOW)
-    )
+    chosen = tiles.choose(gpu, tiles.Problem(heads, spans.longest * group if is_round else 0, cache.rows.itemsize))
     shares = 2 if chosen.halves else 1
     programs = runtime.ceil_div(spans.longest * group, chosen.rows) * shares
     as_gemms = spans.context and heads.value_dim > 256 and sight == Sight(sight.scale) and gpu.shared_bytes > 200_000
@@ -266,7 +264,7 @@ def _attend_spans(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight, 
             num_stages=chosen.stages,
         )
     if splits > 1:
-        block = min(heads.value_dim, 256 if splits <= 8 else 128)
+        block = min(heads.value_dim, 256 if splits <= 8 else 128 if splits <= 32 else 64)
         runtime.launch(
             _merge_splits,
             (len(target), heads.value_dim // block),

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from paceline.kernels import runtime
-from paceline.kernels.attention.cache import PAGE, LayerCache, locate, locate_torch
+from paceline.kernels.attention.cache import PAGE, LayerCache, locate, locate_torch, store_cached
 from paceline.kernels.batch import Rows
 from paceline.kernels.device import await_inputs, sum_parts
 from paceline.kernels.norm import rms
@@ -168,14 +168,14 @@ def _rotate_and_store(
             c, d = _load_heads(first + KEY_HEADS * DIM, live, low, stride, SPAN, PARTS, NORMALIZE_VALUES, EPS)
         a, b = _turn(a, b, KeyNorm, low, cos, sin, SPAN)
         stored = Cache + (place + heads * PAGE) * WIDTH
-        tl.store(stored + low, c / value_scale, live)
-        tl.store(stored + low + SPAN, d / value_scale, live)
+        store_cached(stored + low, c / value_scale, live)
+        store_cached(stored + low + SPAN, d / value_scale, live)
         if SHARED:
-            tl.store(stored + DIM + pair, a / key_scale, live & turns)
-            tl.store(stored + DIM + PAIRS + pair, b / key_scale, live & turns)
+            store_cached(stored + DIM + pair, a / key_scale, live & turns)
+            store_cached(stored + DIM + PAIRS + pair, b / key_scale, live & turns)
         else:
-            tl.store(stored + DIM + low, a / key_scale, live)
-            tl.store(stored + DIM + low + SPAN, b / key_scale, live)
+            store_cached(stored + DIM + low, a / key_scale, live)
+            store_cached(stored + DIM + low + SPAN, b / key_scale, live)
 
 
 @runtime.defined_by(rotate_and_store_torch)

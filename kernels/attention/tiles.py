@@ -13,7 +13,8 @@ class Problem(NamedTuple):
     heads: Heads
     rows: int
     """The (token, query head) pairs of one round that share a key head; 0 for prompt chunks."""
-    windowed: bool
+    cache_bytes: int
+    """Of one value."""
 
 
 class Tiles(NamedTuple):
@@ -39,4 +40,7 @@ def choose(gpu: Gpu, problem: Problem) -> Tiles:
         keys, buffers = (keys, buffers - 1) if buffers > 2 or keys == 16 else (keys // 2, buffers)
     # Every other stage of the pipeline goes to the page table, and Hopper's wide products hold one more buffer.
     stages = 2 * buffers + (-1 if rows >= 64 and gpu.at_least(90) else 1)
-    return Tiles(rows, keys, wide and rows > 32, 8 if rows == 128 else 4, stages, gpu.processors)
+    programs = gpu.processors * (2 if problem.cache_bytes == 1 and wide and rows <= 32 else 1)
+    if wide and rows >= 64 and gpu.at_least(100):  # Blackwell's products also pass their weights through shared memory
+        stages -= 2
+    return Tiles(rows, keys, wide and rows > 32, 8 if rows == 128 else 4, stages, programs)

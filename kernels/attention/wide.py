@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from paceline.kernels import runtime
-from paceline.kernels.attention.cache import PAGE, LayerCache, locate
+from paceline.kernels.attention.cache import PAGE, LayerCache, load_cached, locate
 from paceline.kernels.batch import Spans, load_span
 from paceline.kernels.device import await_inputs
 
@@ -25,7 +25,7 @@ def _unit(
     SpanTable: tl.tensor, unit: tl.tensor, tiles: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr
 ) -> tl.tuple:
     """Its slot and head; its pairs' rows of queries, their positions, and whether they exist; the end of its keys."""
-    tile, head = tiles - 1 - unit % tiles, unit // tiles % HEADS
+    tile, head = tiles - 1 - unit // HEADS % tiles, unit % HEADS  # neighbours have about as many keys
     slot, first, count, base = load_span(SpanTable, unit // (tiles * HEADS))
     pairs = tile * ROWS + tl.arange(0, ROWS)
     token = tl.minimum(pairs // GROUP, count - 1)
@@ -65,7 +65,7 @@ def _score(
         scores = tl.zeros((ROWS, KEYS), tl.float32)
         for taken in range(0, DIM - 2 * IDLE, 64):
             at = tl.multiple_of(tl.where(taken < VALUES - IDLE, IDLE, 2 * IDLE) + taken, 64)
-            scores = tl.dot(tl.load(left + at), tl.load(right + (WIDTH - DIM) + at).to(left.dtype.element_ty), scores)
+            scores = tl.dot(tl.load(left + at), load_cached(right + (WIDTH - DIM) + at, left.dtype.element_ty), scores)
         scores = tl.where(keys[None, :] <= positions[:, None], scores * scale, -float("inf"))
         top = tl.ceil(tl.maximum(tl.max(scores, 1), -1e30))  # whole, so that rescaling a tile is exact
         weights = tl.exp2(scores - top[:, None])
@@ -109,12 +109,11 @@ def _mix(
     await_inputs(EARLY)
 
     top, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
-    for at in range(start, end, 8 * KEYS):
-        batch = tl.arange(0, 8)[:, None] + at // KEYS
-        tops = tl.load(Tops + entries + batch * ROWS, batch * KEYS < end, -1e30)
-        masses = tl.load(Masses + entries + batch * ROWS, batch * KEYS < end, 0.0)
-        new_top = tl.maximum(top, tl.max(tops, 0))
-        mass = mass * tl.exp2(top - new_top) + tl.sum(masses * tl.exp2(tops - new_top), 0)
+    for at in tl.range(start, end, KEYS, num_stages=8):
+        entry = entries + at // KEYS * ROWS
+        tile_top = tl.load(Tops + entry)
+        new_top = tl.maximum(top, tile_top)
+        mass = mass * tl.exp2(top - new_top) + tl.load(Masses + entry) * tl.exp2(tile_top - new_top)
         top = new_top
 
     keys, dims = tl.arange(0, PAGE), tl.program_id(0) * VALUES + tl.arange(0, VALUES)
@@ -124,8 +123,8 @@ def _mix(
         weights = tl.load(Weights + key * ROWS)
         weights *= tl.exp2(tl.load(Tops + entries + key // KEYS * ROWS) - top).to(weights.dtype)[:, None]
         stored = locate(Table + slot * table_stride, key) + head * PAGE
-        values = tl.load(Cache + stored * WIDTH + keys[:, None] * WIDTH + dims[None, :])
-        total = tl.dot(weights, values.to(weights.dtype), total)
+        values = load_cached(Cache + stored * WIDTH + keys[:, None] * WIDTH + dims[None, :], weights.dtype)
+        total = tl.dot(weights, values, total)
 
     total *= (value_scale / tl.where(mass == 0, 1.0, mass))[:, None]
     if LogSums is not None:

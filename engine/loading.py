@@ -86,8 +86,6 @@ def load(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Load
 
 
 def _cache_dtype(config: EngineConfig, declared_fp8: bool, dtype: torch.dtype) -> torch.dtype:
-    possible = not runtime.uses_triton() or runtime.gpu().has_fp8
-    if config.kv_cache_dtype == "fp8" and not possible:
-        raise StartupError("An FP8 cache needs an NVIDIA GPU from Ada on. Leave --kv-cache-dtype out.")
-    by_default = config.kv_cache_dtype == "auto" and declared_fp8 and possible and dtype != torch.float32
+    native = not runtime.uses_triton() or runtime.gpu().has_fp8
+    by_default = config.kv_cache_dtype == "auto" and declared_fp8 and native and dtype != torch.float32
     return torch.float8_e4m3fn if config.kv_cache_dtype == "fp8" or by_default else dtype

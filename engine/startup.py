@@ -5,12 +5,13 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import psutil
 import torch
 
-from paceline.engine import hub
+from paceline.engine import hub, memory, self_check
 from paceline.engine.budget import WORTHWHILE_ROWS, NodeBudget
 from paceline.engine.cache.pages import PagePool, slab_bytes
 from paceline.engine.cache.sequence import most_pages, pages_for
@@ -19,6 +20,7 @@ from paceline.engine.errors import StartupError
 from paceline.engine.grammar import RuleBook
 from paceline.engine.loading import Loaded, load, select_device
 from paceline.engine.loop import Engine
+from paceline.engine.memory import GIB
 from paceline.engine.padding import GRAPHED_CONTEXT
 from paceline.engine.protocol import Ready, Report, Sampling, Submit
 from paceline.engine.runner import Runner
@@ -33,7 +35,6 @@ from paceline.kernels.limits import MAX_NODES, PAGE_TOKENS
 logger = logging.getLogger(__name__)
 
 TREE_WIDTHS = (1, 4, 8, 16, 32)
-GIB = 1 << 30
 HOST_CACHE_BYTES = 4 * GIB
 
 
@@ -49,6 +50,7 @@ def start(config: EngineConfig) -> tuple[Engine, Ready]:
     device, dtype = select_device(config)
     try:
         with _phase(f"Loading {config.model} on {device}"):
+            memory.refuse_if_too_large(config, device, dtype)
             loaded = load(config, device, dtype)
         with _phase("Warming up"):
             return assemble(config, loaded)
@@ -83,7 +85,8 @@ def assemble(config: EngineConfig, loaded: Loaded) -> tuple[Engine, Ready]:
     runner = Runner(step, caches, budget)
     if runtime.uses_triton():
         with _phase("Compiling kernels"):
-            compile_kernels(step, budget, model.embedding)
+            compile_all = partial(compile_kernels, step, budget, model.embedding)
+            self_check.ensure(config, loaded, _widths(config, loaded), compile_all)
     if runner.graphs:
         runner.padding.measure(step, caches.device)
     slabs = _cache_bytes(config, runner, budget, caches.device) // slab_bytes(caches.groups)
@@ -170,8 +173,7 @@ def _cache_bytes(config: EngineConfig, runner: Runner, budget: NodeBudget, devic
     chunked = scratch(widest._replace(chunks=1, chunk_rows=tokens, longest_chunk=tokens, context=tokens))
     needed = max(scratch(widest), scratch(runner.padding.largest)) + features + max(chunked, tower)
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    return min(int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(), free - GIB) - needed
+    return memory.room(config, device) - needed
 
 
 def _longest_sequence(pool: PagePool, step: int) -> int:

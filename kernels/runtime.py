@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Literal, ParamSpec, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Literal, ParamSpec, TypeVar, cast
 
 import torch
 import triton
@@ -14,6 +14,8 @@ import triton
 P = ParamSpec("P")
 R = TypeVar("R")
 S = TypeVar("S")
+Op = Callable[..., Any]
+Inspector = Callable[[Op, Op, tuple[Any, ...], dict[str, Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,15 @@ class Gpu:
     def has_fp8(self) -> bool:
         return self.at_least(89)
 
+    @property
+    def portable(self) -> "Gpu":
+        """The same device without PTX, FP8 types, early launches or large tiles."""
+        return replace(self, capability=0, shared_bytes=min(self.shared_bytes, 99 << 10))
+
 
 _gpu: Gpu | None = None
 _compiled: list[Any] | None = None
+_inspector: Inspector | None = None
 
 
 def use(gpu: Gpu | None) -> None:
@@ -65,6 +73,8 @@ def defined_by(reference: Callable[P, R]) -> Callable[[Callable[P, R]], Callable
     def decorate(launcher: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(launcher)
         def op(*args: P.args, **kwargs: P.kwargs) -> R:
+            if _inspector is not None:
+                return cast(R, _inspector(launcher, reference, args, kwargs))
             return (reference if _gpu is None else launcher)(*args, **kwargs)
 
         return op
@@ -72,11 +82,24 @@ def defined_by(reference: Callable[P, R]) -> Callable[[Callable[P, R]], Callable
     return decorate
 
 
+@contextmanager
+def inspecting(inspector: Inspector | None) -> Iterator[None]:
+    """Inside, `inspector` runs in place of each op, and is given its launcher, its reference and the arguments."""
+    global _inspector
+    outer, _inspector = _inspector, inspector
+    try:
+        yield
+    finally:
+        _inspector = outer
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Launches `kernel`, whose `EARLY` says that it may start while the kernel before it still runs."""
     early = gpu().at_least(90)
     if early:
         options["launch_pdl"] = True
+    if not gpu().has_fp8:
+        args = tuple(arg.view(torch.uint8) if getattr(arg, "dtype", 0) is torch.float8_e4m3fn else arg for arg in args)
     compiled = kernel.run(*args, grid=grid, warmup=_compiled is not None, EARLY=early, **options)
     if _compiled is not None:
         _compiled.append(compiled)
@@ -100,6 +123,14 @@ def compiling(load: bool = True) -> Iterator[list[Any]]:
             # Loading a kernel builds its launcher with the C compiler, which is as slow as compiling it.
             device = torch.cuda.current_device()
             list(pool.map(lambda kernel: (torch.cuda.set_device(device), kernel.run), kernels))  # type: ignore[func-returns-value]
+
+
+def kernels_of(call: Callable[[], object]) -> set[Any]:
+    """The compiled kernels that `call` would launch, with None for any that it would have to compile."""
+    with triton.knobs.runtime.scope(), compiling(load=False) as kernels:
+        triton.knobs.runtime.jit_cache_hook = lambda **_: True
+        call()
+    return set(kernels)
 
 
 @functools.cache

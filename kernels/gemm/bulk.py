@@ -89,7 +89,8 @@ def _prepare(
 
 def prepare(x: Tensor, weight: Weight, activation: Activation | None = None, fp8: bool = True) -> Inputs:
     """Rounds `x` to FP8 if `weight` allows that, after gating its pairs of columns if there is an `activation`."""
-    fp8 = fp8 and weight.fp8_inputs and (weight.kind == "nvfp4" or weight.group_scales is None)
+    fp8 = fp8 and weight.fp8_inputs and runtime.gpu().has_fp8
+    fp8 = fp8 and (weight.kind == "nvfp4" or weight.group_scales is None)
     if not fp8 and activation is None:
         return Inputs(x)
     values = x.new_empty(len(x), weight.inputs, dtype=FP8 if fp8 else x.dtype)

@@ -78,6 +78,7 @@ def pack(matrix: Matrix, dtype: torch.dtype) -> Weight:
         groups = groups.repeat_interleave(matrix.group_size // span, dim=1)[:, : inputs // span]
         return _tile(groups.reshape(outputs, -1, planes, width // span).transpose(2, 3).flatten(2))
 
+    declares_fp8 = (matrix.kind, matrix.activation_bits) in (("fp8", 8), ("nvfp4", 4))
     return Weight(
         matrix.kind,
         outputs,
@@ -87,7 +88,7 @@ def pack(matrix: Matrix, dtype: torch.dtype) -> Weight:
         None if row_scales is None else row_scales.contiguous(),
         by_plane(scales),
         by_plane(None if zeros is None else zeros.to(dtype)),
-        fp8_inputs=runtime.gpu().has_fp8 and (matrix.kind, matrix.activation_bits) in (("fp8", 8), ("nvfp4", 4)),
+        fp8_inputs=declares_fp8 and runtime.gpu().has_fp8 and outputs % 16 == 0,  # as `torch._scaled_mm` demands
     )
 
 

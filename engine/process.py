@@ -26,6 +26,8 @@ def _exit_with_parent() -> None:
 
 
 def _serve(config: EngineConfig, commands: zmq.Socket[bytes], send: Callable[[Event], None]) -> None:
+    # Steps come in every size, and fixed segments would fragment until a graph could not be captured.
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     import torch  # slow, so it comes after the watch on the parent is set
 
     from paceline.engine.startup import start

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from paceline.engine import hub, memory, self_check
-from paceline.engine.budget import WORTHWHILE_ROWS, NodeBudget
+from paceline.engine.budget import NodeBudget
 from paceline.engine.cache.pages import PagePool, slab_bytes
 from paceline.engine.cache.sequence import most_pages, pages_for
 from paceline.engine.config import EngineConfig
@@ -140,7 +140,7 @@ def compile_kernels(step: Step, budget: NodeBudget, embedding: torch.Tensor, loa
     """Every variant that a request can need, so that none compiles while one waits."""
     rounds = {*budget.shapes(), *((count, 1) for count in budget.counts)}
     shapes = [Shape(count, width, masked=(count, width) == (1, 1)) for count, width in rounds] + [Shape(1)]
-    chunk_rows = [1 << power for power in range(3, 10)] + [4 * WORTHWHILE_ROWS]
+    chunk_rows = [1 << power for power in range(3, 10)] + [1024, 2048, 4096]
     shapes += [Shape(0, 1, False, 1, rows, rows) for rows in chunk_rows]
     shapes += [Shape(0, 1, False, 1, 8, 8, context=1 << power) for power in range(10, 21)]
     with runtime.compiling(load) as kernels:
@@ -195,6 +195,7 @@ def _fit_length(config: EngineConfig, longest: int, cache_tokens: int) -> int:
 def _capture(runner: Runner, budget: NodeBudget, device: torch.device) -> None:
     """Captures and times every shape without chunks, largest first so that the rest reuse its memory."""
     assert runner.graphs
+    runner.graphs.capture(runner.padding.largest)
     runner.step.inputs.zero_()
     timings = []
     for count, width in sorted(budget.shapes(), key=lambda shape: -shape[0] * shape[1]):

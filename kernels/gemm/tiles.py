@@ -58,10 +58,12 @@ def choose(gpu: Gpu, problem: Problem) -> Tiles:
     else:
         wide = rows >= 128 or (rows not in (16, 32) and 0.9 <= waves <= 1) or (rows == 8 and waves > 2) or waves > 8
     tile = 128 if wide else 64
-    parts = _parts(problem, tile, processors if wide else processors * (2 if rows == 32 else 3))
+    parts = _parts(problem, tile, processors if wide else processors * {16: 4, 32: 2}.get(rows, 3))
     sharing = 3 if problem.routed else min(ceil_div(ceil_div(problem.outputs, tile) * parts, processors), 4)
 
-    if rows > 8:
+    if rows == 16 and PLANES[problem.kind] == 4:
+        stages = 4 if parts == 1 else 3
+    elif rows > 8:
         stages = 4 if sharing <= 2 or problem.kind == "fp8" else 3 if rows <= 32 or problem.kind == "plain" else 2
     elif problem.kind in ("nvfp4", "int4"):
         stages = 3 if sharing > 2 else 7 if (sharing, parts) == (1, 1) else 5

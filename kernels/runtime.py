@@ -100,6 +100,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         options["launch_pdl"] = True
     if not gpu().has_fp8:
         args = tuple(arg.view(torch.uint8) if getattr(arg, "dtype", 0) is torch.float8_e4m3fn else arg for arg in args)
+    options["enable_fp_fusion"] = True  # no longer the default from Triton 3.10
     compiled = kernel.run(*args, grid=grid, warmup=_compiled is not None, EARLY=early, **options)
     if _compiled is not None:
         _compiled.append(compiled)

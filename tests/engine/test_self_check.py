@@ -21,7 +21,7 @@ from paceline.kernels.gemm import unpacking
 from paceline.kernels.gemm.packing import pack
 from tests import tiny
 from tests.draft import tiny_drafters
-from tests.kernels.conftest import DEVICE, DTYPE, ON_GPU, assert_near
+from tests.kernels.conftest import DEVICE, DTYPE, ON_GPU, assert_near, triton_ops  # noqa: F401
 from tests.kernels.test_gemm import FORMATS, random_matrix
 
 in_interpreter = pytest.mark.skipif(ON_GPU, reason="plants faults, which could crash a GPU's context")
@@ -43,7 +43,7 @@ class Variant(NamedTuple):
 
 
 @pytest.fixture(autouse=True)
-def kernels(monkeypatch, tmp_path):
+def kernels(triton_ops, monkeypatch, tmp_path):  # noqa: F811
     """The interpreter compiles nothing, so a kernel's name and constants stand for its compiled form."""
     run, compiled = InterpretedFunction.run, set()
 
@@ -61,10 +61,8 @@ def kernels(monkeypatch, tmp_path):
     if not ON_GPU:
         monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
         monkeypatch.setattr(examiner, "PRODUCT_ROWS", (8, 260))  # the interpreter is slow
-    runtime.use(runtime.Gpu.of(DEVICE) if ON_GPU else runtime.Gpu("interpreter", 0, 6, 227 << 10))
     with torch.no_grad():
         yield
-    runtime.use(None)
 
 
 SMALL = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}

@@ -95,7 +95,6 @@ def impersonate(gpu):
             get_current_target=lambda: target, get_current_device=lambda: target, get_current_stream=lambda _: 0
         )
     )
-    runtime.use(gpu)
 
 
 def launches_of(config):
@@ -120,10 +119,11 @@ def compiled(launches):
     return kernels
 
 
-def check(name, configs, depth):
+def check(name, configs, depth, portable):
     """Whether everything fits."""
     gpu = TARGETS[name]
     impersonate(gpu)
+    runtime.use(gpu.portable if portable else gpu)
     kernels = compiled(DEPTHS[depth]([launch for config in configs for launch in launches_of(config)]))
     print(
         f"{name}: {len(kernels)} kernels, at most {max(k.metadata.shared for k in kernels) / KIB:.0f} KiB", flush=True
@@ -146,12 +146,13 @@ def main():
     parser.add_argument("targets", help=f"all, or some of {','.join(TARGETS)}")
     parser.add_argument("--models", default=",".join(MODELS), help="if no folder is given")
     parser.add_argument("--depth", choices=DEPTHS, default="variants", help="the others compile a sample")
+    parser.add_argument("--portable", action="store_true", help="the kernels that the self-check falls back on")
     asked, flags = parser.parse_known_args()
     commands = [flags] if flags else [MODELS[name].split() for name in asked.models.split(",")]
     with chdir("." if flags else os.environ["PACELINE_CHECKPOINTS"]):
         configs = [read_launch(command, {}).settings.engine for command in commands]
         names = TARGETS if asked.targets == "all" else asked.targets.split(",")
-        return sum(not check(name, configs, asked.depth) for name in names)
+        return sum(not check(name, configs, asked.depth, asked.portable) for name in names)
 
 
 if __name__ == "__main__":

@@ -47,15 +47,18 @@ class NodeBudget:
             return widths[0]
         tokens, rates = float(rounds), []
         for width in widths:
-            if (usual := self._usual_gains.get(width)) is not None:
-                tokens += sum(request.gains.get(width, usual) for request in requests)
+            usual = self._usual_gains.get(width, 0.0)
+            gain = sum(request.gains.get(width, usual) for request in requests)
+            tokens += gain
             if (seconds := self._seconds.get((self.padded(rounds), width))) is None:
-                return width
+                if not rates or gain > FORGETTING * rounds:  # worth a step to learn its time
+                    return width
+                break
             rates.append(tokens / seconds)
         best = rates.index(max(rates))
         # A round tells nothing about wider ones, so those are tried as often as their expected loss allows.
         self._probe_credit = min(self._probe_credit + self._probe_share, 1.0)
-        if best + 1 < len(widths) and self._probe_credit > (loss := 1 - rates[best + 1] / rates[best]):
+        if best + 1 < len(rates) and self._probe_credit > (loss := 1 - rates[best + 1] / rates[best]):
             self._probe_credit -= loss
             return widths[best + 1]
         return widths[best]

@@ -46,35 +46,52 @@ def attend_torch(
     """[rows, query heads * value_dim], in `dtype` or that of the queries."""
     out = queries.new_empty(*queries.shape[:2], cache.heads.value_dim, dtype=dtype)
     for spans in rows.spans:
-        for span, (slot, first, count, base) in enumerate(spans.table.tolist()):
-            if count == 0:
-                continue
-            mine = slice(first, first + count)
-            keys = torch.arange(max(base - sight.window, 0), base + count, device=queries.device)
-            positions = rows.positions[mine, None]
-            visible = keys > (torch.full_like(positions, base - 1) if sight.fixed_window else positions) - sight.window
-            visible &= keys >= sight.first_key
-            if spans.ancestors is None:
-                visible &= keys <= sight.limits(rows, spans)[mine, None]
-            else:
-                on_path = spans.ancestors[span, :, None] >> (keys - base).clamp(min=0) & 1 == 1
-                visible = torch.where(keys < base, visible, on_path | sight.whole_round)
-            out[mine] = _attend_one(queries[mine], cache, slot, keys, visible, sight.scale)
+        limits, lines = sight.limits(rows, spans), spans.table.tolist()
+        lengths = [base + count for _, _, count, base in lines]
+        # Rounds of like length go as one padded batch, since on a CPU calls cost more than arithmetic.
+        together = spans.ancestors is not None and max(lengths) * len(lines) <= 2 * sum(lengths)
+        for batch in [lines] if together else [[line] for line in lines if line[2]]:
+            mine = slice(batch[0][1], batch[-1][1] + batch[-1][2])
+            ancestors = None if spans.ancestors is None else spans.ancestors.flatten()[mine]
+            keys, visible = _visible_torch(batch, rows.positions[mine], limits[mine], ancestors, sight)
+            slots = keys.new_tensor([line[:1] for line in batch])
+            out[mine] = _mix_torch(queries[mine], cache, slots, keys, visible, sight.scale)
     return out.flatten(1)
 
 
-def _attend_one(queries: Tensor, cache: LayerCache, slot: int, keys: Tensor, visible: Tensor, scale: float) -> Tensor:
-    heads, group = cache.heads, queries.shape[1] // cache.heads.number
-    places = locate_torch(cache.table, keys.new_tensor(slot), keys, heads.number).T
-    stored = cache.rows.index_select(0, places.flatten()).view(1, heads.number, -1, heads.width).to(queries.dtype)
+def _visible_torch(
+    lines: list[list[int]], positions: Tensor, limits: Tensor, ancestors: Tensor | None, sight: Sight
+) -> tuple[Tensor, Tensor]:
+    """For spans of equal size: the last keys of each, [spans, keys], and which each row sees, [spans, rows, keys]."""
+    count, before = lines[0][2], min(max(line[3] for line in lines), sight.window)
+    bases = positions.new_tensor([line[3] for line in lines])[:, None, None]
+    offsets = torch.arange(-before, count, device=positions.device)
+    keys, shape = bases + offsets, (len(lines), count, 1)
+    horizons = (bases - 1 if sight.fixed_window else positions.view(shape)) - sight.window
+    visible = (keys > horizons) & (keys >= sight.first_key)
+    if ancestors is None:
+        visible = visible & (keys <= limits.view(shape))
+    else:
+        on_path = ancestors.view(shape) >> offsets.clamp(min=0) & 1 == 1
+        visible = torch.where(offsets < 0, visible, on_path | sight.whole_round)
+    return keys[:, 0].clamp(min=0), visible
+
+
+def _mix_torch(
+    queries: Tensor, cache: LayerCache, slots: Tensor, keys: Tensor, visible: Tensor, scale: float
+) -> Tensor:
+    heads, (spans, count, _) = cache.heads, visible.shape
+    places = locate_torch(cache.table, slots, keys, heads.number).transpose(1, 2)
+    stored = cache.rows.index_select(0, places.flatten()).view(*places.shape, heads.width).to(queries.dtype)
+    grouped = queries.view(spans, count, heads.number, -1, heads.query_dim).permute(0, 2, 3, 1, 4)
     mixed = F.scaled_dot_product_attention(
-        queries.transpose(0, 1).reshape(1, heads.number, -1, heads.query_dim),
+        grouped.flatten(2, 3),
         stored[..., -heads.query_dim :],
         stored[..., : heads.value_dim],
-        visible.repeat(group, 1),
+        visible.repeat(1, grouped.shape[2], 1)[:, None],
         scale=scale * cache.key_scale,
     )
-    return mixed.reshape(queries.shape[1], -1, heads.value_dim).transpose(0, 1) * cache.value_scale
+    return mixed.reshape(spans, -1, count, heads.value_dim).transpose(1, 2).flatten(0, 1) * cache.value_scale
 
 
 @triton.jit(

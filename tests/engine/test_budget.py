@@ -50,5 +50,16 @@ def test_lookup_widens_within_a_few_rounds_of_a_long_match(costs):
     assert rate > 0.75 * 32 / costs[32]
 
 
+def test_without_matches_lookup_never_tries_an_untimed_width():
+    budget, request = (
+        NodeBudget(WIDTHS, 1, has_drafter=False),
+        Request(Submit(id=0, prompt=[0], sampling=Sampling(max_tokens=1))),
+    )
+    budget.record_time(1, 1, 1.0)
+    assert budget.choose([request], 1) == 1
+    budget.record_round(request, 1, [0], matched=16)
+    assert budget.choose([request], 1) == 4
+
+
 def test_a_drafter_that_starts_to_work_is_noticed():
     assert simulate(DENSE, True, lambda step: 3 * (step >= 500)) > 2 / DENSE[4]

@@ -75,6 +75,7 @@ def _check_once(config: EngineConfig, loaded: Loaded, widths: list[int], receipt
         return
     finally:
         loaded.caches.tables.zero_()
+        torch.cuda.empty_cache()  # or the next allocation would pin the check's memory
         loaded.caches.allocate(1)
     if examiner.disputed:
         raise Mismatch("; ".join(dict.fromkeys(examiner.disputed.values())))
@@ -88,9 +89,13 @@ def examine(config: EngineConfig, loaded: Loaded, widths: list[int]) -> Examiner
     """Overwrites the cache and its tables."""
     exercise = Exercise(config, loaded, widths)
     examiner = Examiner(exercise.most_written, exercise.generator)
-    with runtime.inspecting(examiner):
-        for _ in range(ATTEMPTS):
-            exercise.run()
-            if not examiner.disputed:
-                break
+    try:
+        with runtime.inspecting(examiner):
+            for _ in range(ATTEMPTS):
+                exercise.run()
+                if not examiner.disputed:
+                    break
+    except torch.OutOfMemoryError:
+        if not examiner.disputed:  # a fault that was already found stands
+            raise
     return examiner

@@ -60,7 +60,11 @@ class Examiner:
         if shape in self._products:
             return
         self._products.add(shape)
-        plain = tree_map_only(Weight, lambda weight: unpack_torch(weight, x.dtype), args[1:])
+        label = f"{name} of {weights[0].kind} {weights[0].outputs}x{weights[0].inputs}"
+        try:
+            plain = tree_map_only(Weight, lambda weight: unpack_torch(weight, x.dtype), args[1:])
+        except torch.OutOfMemoryError:
+            return self._excuse(label, "too little memory is free")
         for rows in PRODUCT_ROWS:
             noise = x.new_empty(rows, x.shape[1]).normal_(generator=self._generator)
             routes = [self._routes(arg, noise) for arg in args if isinstance(arg, Routes)]
@@ -69,7 +73,6 @@ class Examiner:
             if kernels := self._unsettled(call):
                 rounds = any(weight.fp8_inputs for weight in weights) and rows > 16
                 error = _error(_whole(call()), _whole(reference(*inputs, *plain[rest])))
-                label = f"{name} of {weights[0].kind} {weights[0].outputs}x{weights[0].inputs}"
                 self._record(label, kernels, error, RELAXED if rounds else Terms().tolerance)
 
     def _routes(self, like: Routes, x: Tensor) -> Routes:
@@ -85,7 +88,7 @@ class Examiner:
             with sdpa_kernel(SDPBackend.MATH):
                 expected = reference(*twins)
         except Exception as error:  # noqa: BLE001  (which says nothing against the kernel)
-            logger.warning("%s goes unchecked, because its torch version failed: %s", name, error)
+            self._excuse(name, f"its torch version failed: {error}")
             self._settled |= kernels
             return launcher(*args)
         copies = [pair for pair in _tensor_pairs(args, twins) if pair[0] is not pair[1]]
@@ -105,6 +108,10 @@ class Examiner:
             for ours, theirs in outputs:
                 ours.copy_(theirs)
         return found
+
+    def _excuse(self, name: str, reason: str) -> None:
+        self.findings.append(f"{name} goes unchecked, because {reason}")
+        logger.warning("%s", self.findings[-1])
 
     def _record(self, name: str, kernels: frozenset[Any], error: float, tolerance: float) -> None:
         self.findings.append(f"{name}: {error:.5f} of {tolerance}")

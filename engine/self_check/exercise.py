@@ -29,7 +29,8 @@ class Exercise:
         """No op writes into a tensor of more bytes than this."""
 
         logprobs = min(max(config.max_logprobs, 1), loaded.model.vocab_size)  # so that a whole ranking is written
-        settings = Settings(1.0, 50, 0.95, logprobs=logprobs, shaped=True, repetition_penalty=1.1)
+        top_k = min(50, loaded.model.vocab_size // 2)
+        settings = Settings(1.0, top_k, 0.95, logprobs=logprobs, shaped=True, repetition_penalty=1.1)
         slots.sampler.settings[SLOT] = torch.tensor(settings)
         slots.sampler.marks.zero_()
         slots.sampler.biases.normal_(generator=self.generator)

@@ -5,16 +5,19 @@ from torch import Tensor
 
 from paceline.kernels.gemm.matrix import E2M1
 from paceline.kernels.gemm.packing import LEAST_SCALE, NVFP4_DECODED, PLANES, TILE_ROWS, Weight
+from paceline.kernels.runtime import ceil_div
 
-SLICE_ROWS = 128 * TILE_ROWS
+SLICE = 1 << 24
+"""About this many weights are decoded at once, to bound the memory that takes."""
 
 
 def unpack_torch(weight: Weight, dtype: torch.dtype) -> Weight:
     if weight.kind == "plain":
         return weight
     plain = weight.words.new_empty(weight.outputs, weight.inputs, dtype=dtype)
-    for first in range(0, weight.outputs, SLICE_ROWS):
-        rows = slice(first, min(first + SLICE_ROWS, weight.outputs))
+    together = ceil_div(SLICE, weight.inputs * TILE_ROWS) * TILE_ROWS
+    for first in range(0, weight.outputs, together):
+        rows = slice(first, min(first + together, weight.outputs))
         values = _values(weight, rows).flatten(1)
         plain[rows] = values if weight.row_scales is None else values * weight.row_scales[rows, None]
     return Weight("plain", weight.outputs, weight.inputs, weight.width, plain)
@@ -22,16 +25,15 @@ def unpack_torch(weight: Weight, dtype: torch.dtype) -> Weight:
 
 def _values(weight: Weight, rows: slice) -> Tensor:
     """[rows, steps, planes, width], without the row scales."""
-    planes = PLANES[weight.kind]
+    planes, count = PLANES[weight.kind], rows.stop - rows.start
 
     def untiled(tiles: Tensor) -> Tensor:
-        return tiles[rows.start // TILE_ROWS :][: SLICE_ROWS // TILE_ROWS].transpose(1, 2).flatten(0, 1)[:count]
+        return tiles[rows.start // TILE_ROWS : ceil_div(rows.stop, TILE_ROWS)].transpose(1, 2).flatten(0, 1)[:count]
 
     def spread(tiles: Tensor) -> Tensor:
         groups = torch.unflatten(untiled(tiles).float(), 2, (-1, planes)).transpose(2, 3)
         return groups.repeat_interleave(weight.width // weight.groups, dim=3)
 
-    count = rows.stop - rows.start
     if weight.kind == "fp8":
         values = weight.words[rows].view(torch.float8_e4m3fn).float().view(count, -1, weight.width, 2).transpose(2, 3)
     elif weight.kind == "nvfp4":

@@ -2,6 +2,7 @@
 
 import logging
 from typing import NamedTuple
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -61,7 +62,7 @@ def kernels(triton_ops, monkeypatch, tmp_path):  # noqa: F811
     if not ON_GPU:
         monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
         monkeypatch.setattr(examiner, "PRODUCT_ROWS", (8, 260))  # the interpreter is slow
-    with torch.no_grad():
+    with torch.no_grad(), torch.device("cpu"):  # as in a server, tensors go to the GPU only when told
         yield
 
 
@@ -122,7 +123,7 @@ def names(kernels):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_torch_unpacks_every_format(name, monkeypatch):
-    monkeypatch.setattr(unpacking, "SLICE_ROWS", 128)
+    monkeypatch.setattr(unpacking, "SLICE", 128 * 768)
     matrix = random_matrix(name, 200, 768)
     found = unpacking.unpack_torch(pack(matrix, torch.float32), torch.float32)
     assert_near(found.words, matrix.dequantize(), 1e-6)
@@ -195,3 +196,12 @@ def test_a_near_tie_is_no_alarm(monkeypatch):
     plant(monkeypatch, skewed, lambda name: name == "_select" and runtime._compiled is None and next(chances, False))
     self_check.ensure(*arguments)
     assert runtime.gpu() == fast and next(chances, None) is None
+
+
+@in_interpreter
+@pytest.mark.parametrize("where, words", [("unpack_torch", "goes unchecked"), ("_differing_rows", "Too little memory")])
+def test_a_lack_of_memory_is_no_alarm(where, words, monkeypatch, caplog):
+    monkeypatch.setattr(examiner, where, Mock(side_effect=torch.OutOfMemoryError))
+    arguments, fast = start("plain"), runtime.gpu()
+    self_check.ensure(*arguments)
+    assert runtime.gpu() == fast and words in caplog.text

@@ -51,7 +51,7 @@ def borrow_limits(name):
     runtime.use(other)
 
 
-# sm86 and sm121 differ from these only in their number of processors; sm89 from sm120 in that, and in launching late.
+# sm86 has the tiles of sm89, and sm121 those of sm120, but for their numbers of processors.
 OTHERS = ["sm80", "sm89", "sm100", "sm120", "gfx1100", "gfx942", "portable"]
 
 

@@ -82,6 +82,7 @@ def compile_share(gpu, loads: str, flags: list[str], share: int, shares: int) ->
     """Fills Triton's cache from a process that needs no GPU."""
     intercept(gemm), intercept(attention)
     impersonate(gpu)
+    runtime.use(gpu)
     config = read_config(flags)
     step, _ = make_step(config, loading.load(config, torch.device("meta"), torch.bfloat16), 4096)
     turn = itertools.count()

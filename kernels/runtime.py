@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -48,7 +48,7 @@ class Gpu:
 
 
 _gpu: Gpu | None = None
-_compiled: list[Any] | None = None
+_compiled: dict[Hashable, Any] | None = None
 _inspector: Inspector | None = None
 
 
@@ -101,9 +101,19 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     if not gpu().has_fp8:
         args = tuple(arg.view(torch.uint8) if getattr(arg, "dtype", 0) is torch.float8_e4m3fn else arg for arg in args)
     options["enable_fp_fusion"] = True  # no longer the default from Triton 3.10
-    compiled = kernel.run(*args, grid=grid, warmup=_compiled is not None, EARLY=early, **options)
-    if _compiled is not None:
-        _compiled.append(compiled)
+    if _compiled is None:
+        kernel.run(*args, grid=grid, warmup=False, EARLY=early, **options)
+    elif (variant := (kernel, *map(_specialization, args), *options.items())) not in _compiled:
+        _compiled[variant] = kernel.run(*args, grid=grid, warmup=True, EARLY=early, **options)
+
+
+def _specialization(argument: Any) -> Hashable:
+    """All that Triton can tell an argument by. Asking Triton itself, for every layer and shape, takes seconds."""
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype, argument.data_ptr() % 16
+    if isinstance(argument, int):
+        return argument == 1, argument % 16 == 0, argument >> 31
+    return type(argument)
 
 
 @contextmanager
@@ -112,18 +122,22 @@ def compiling(load: bool = True) -> Iterator[list[Any]]:
     global _compiled
     kernels: list[Any] = []
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        launched: list[Any] = []
+        launched: dict[Hashable, Any] = {}
         _compiled = launched
         try:
             with triton.AsyncCompileMode(pool):
                 yield kernels
         finally:
             _compiled = None
-        kernels += {kernel.result() if hasattr(kernel, "result") else kernel for kernel in launched}
+        kernels += {kernel.result() if hasattr(kernel, "result") else kernel for kernel in launched.values()}
         if load:
-            # Loading a kernel builds its launcher with the C compiler, which is as slow as compiling it.
-            device = torch.cuda.current_device()
-            list(pool.map(lambda kernel: (torch.cuda.set_device(device), kernel.run), kernels))  # type: ignore[func-returns-value]
+            # Launchers are C modules, slow to build. They all share a name, so loading them on several threads can
+            # give a kernel another's. Hence the threads only fill the disk cache, and the kernels then load in turn.
+            build = triton.runtime.driver.active.launcher_cls
+            by_signature = {repr(kernel.src.signature): kernel for kernel in kernels}
+            list(pool.map(lambda kernel: build(kernel.src, kernel.metadata), by_signature.values()))
+            for kernel in kernels:
+                _ = kernel.run
 
 
 def kernels_of(call: Callable[[], object]) -> set[Any]:

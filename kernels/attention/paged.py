@@ -250,10 +250,12 @@ def _attend_spans(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight, 
     programs = runtime.ceil_div(spans.longest * group, chosen.rows) * shares
     as_gemms = spans.context and heads.value_dim > 256 and sight == Sight(sight.scale) and gpu.shared_bytes > 200_000
     if as_gemms:
-        splits = min(wide.key_splits(spans), MAX_SPLITS)
+        splits = wide.key_splits(spans)
     else:
         busy = heads.number * programs * (len(spans.table) if is_round else runtime.ceil_div(spans.rows, spans.longest))
-        splits = max(1, min(chosen.programs // busy, MAX_SPLITS, runtime.ceil_div(sight.window, 64) + 1))
+        splits = max(1, min(chosen.programs // busy, runtime.ceil_div(sight.window, 64) + 1))
+    # A power of two, so that the doubling shapes rehearsed at start reach every variant of the merge.
+    splits = 1 << min(splits, MAX_SPLITS).bit_length() - 1
 
     target, log_sums = out, None
     if splits > 1:
@@ -287,7 +289,7 @@ def _attend_spans(queries: Tensor, cache: LayerCache, rows: Rows, sight: Sight, 
             (len(target), heads.value_dim // block),
             *(target, log_sums, out[spans.first :], splits),
             DIM=heads.value_dim,
-            SPLITS=runtime.power_of_two(max(splits, 4)),
+            SPLITS=max(splits, 4),
             BLOCK=block,
             num_warps=1,
         )

@@ -36,10 +36,12 @@ def row_tile(gpu: Gpu, rows: int) -> int:
     return min(max(power_of_two(rows), 8 if gpu.capability == 90 else 16), 128 if gpu.shared_bytes > 200_000 else 64)
 
 
-def _parts(problem: Problem, tile: int, programs: int) -> int:
-    """The most equal parts that make no more than `programs`."""
-    most = min(programs // ceil_div(problem.outputs, tile), problem.steps // 2, 12) if problem.may_split else 1
-    return max(count for count in range(1, max(most, 1) + 1) if problem.steps % count == 0)
+def _parts(problem: Problem, tile: int, processors: int, rounds: int) -> int:
+    """Equal parts that spread most evenly over the processors, with at most `rounds` programs on each."""
+    tiles = ceil_div(problem.outputs, tile)
+    most = min(rounds * processors // tiles, problem.steps // 2, 12) if problem.may_split else 1
+    counts = [count for count in range(max(most, 1), 0, -1) if problem.steps % count == 0]
+    return max(counts, key=lambda count: count / ceil_div(tiles * count, processors))
 
 
 @cache
@@ -49,26 +51,27 @@ def choose(gpu: Gpu, problem: Problem) -> Tiles:
     All programs should be resident at once, and evenly spread. So wide tiles are used if they make one full wave or
     several, and the pipeline is as deep as the programs sharing a processor leave room for.
     """
-    rows, processors = problem.rows, gpu.processors
-    if rows >= 64 and problem.width == 64 and PLANES[problem.kind] == 4 and not problem.routed:
-        return Tiles(128, _parts(problem, 128, 3 * processors), rows // 16, 3, 0, slices=2)
-    waves = ceil_div(problem.outputs, 128) * _parts(problem, 128, processors) / processors
+    rows, processors, four_bits = problem.rows, gpu.processors, PLANES[problem.kind] == 4
+    if rows >= 64 and problem.width == 64 and four_bits and not problem.routed:
+        return Tiles(128, _parts(problem, 128, processors, 3), rows // 16, 3, 0, slices=2)
+    waves = ceil_div(problem.outputs, 128) * _parts(problem, 128, processors, 1) / processors
     if problem.routed:
         wide = rows >= 128
     else:
-        wide = rows >= 128 or (rows not in (16, 32) and 0.9 <= waves <= 1) or (rows == 8 and waves > 2) or waves > 8
+        several = waves > (2 if rows == 8 and problem.kind != "plain" else 8)
+        wide = rows >= 128 or several or (rows not in (16, 32) and 0.9 <= waves <= 1)
     tile = 128 if wide else 64
-    parts = _parts(problem, tile, processors if wide else processors * {16: 4, 32: 2}.get(rows, 3))
-    sharing = 3 if problem.routed else min(ceil_div(ceil_div(problem.outputs, tile) * parts, processors), 4)
+    parts = _parts(problem, tile, processors, 1 if wide else 3)
+    sharing = 3 if problem.routed else ceil_div(ceil_div(problem.outputs, tile) * parts, processors)
 
-    if rows == 16 and PLANES[problem.kind] == 4:
-        stages = 4 if parts == 1 else 3
-    elif rows > 8:
-        stages = 4 if sharing <= 2 or problem.kind == "fp8" else 3 if rows <= 32 or problem.kind == "plain" else 2
-    elif problem.kind in ("nvfp4", "int4"):
-        stages = 3 if sharing > 2 else 7 if (sharing, parts) == (1, 1) else 5
+    if problem.kind == "fp8":
+        stages = 4 if rows > 8 else 3 if waves > 8 else 5
+    elif sharing <= 2:
+        stages = 4 if rows > 16 else 7 if four_bits and (sharing, parts) == (1, 1) else 5
+    elif rows > 32:
+        stages = 3 if problem.kind == "plain" else 2
     else:
-        stages = 3 if waves > 8 or (problem.kind == "plain" and wide and sharing > 1) else 5
+        stages = 4 if four_bits and (rows, parts) == (16, 1) else 3
     stage_bytes = problem.width * (2 * tile + rows * PLANES[problem.kind] * problem.input_bytes) + 16 * tile
     stages = max(min(stages, gpu.shared_bytes // stage_bytes // (2 if problem.routed else 1)), 2)
     warps = 8 if wide and rows >= 64 and not problem.routed else 4

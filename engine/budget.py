@@ -45,7 +45,8 @@ class NodeBudget:
         widths = [width for width in self._widths if self.allows(rounds, width)]
         if len(widths) == 1:
             return widths[0]
-        tokens, rates = float(rounds), []
+        tokens = float(rounds)
+        rates: list[float] = []
         for width in widths:
             usual = self._usual_gains.get(width, 0.0)
             gain = sum(request.gains.get(width, usual) for request in requests)

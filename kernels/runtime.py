@@ -113,7 +113,7 @@ def _specialization(argument: Any) -> Hashable:
         return argument.dtype, argument.data_ptr() % 16
     if isinstance(argument, int):
         return argument == 1, argument % 16 == 0, argument >> 31
-    return type(argument)
+    return type(argument).__name__
 
 
 @contextmanager

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from paceline.engine.budget import NodeBudget
 from paceline.engine.cache.pages import Group, PagePool
 from paceline.engine.cache.sequence import most_pages
+from paceline.engine.capacity import longest_sequence
 from paceline.engine.config import EngineConfig
 from paceline.engine.protocol import Sampling, Submit
 from paceline.engine.request import Request
 from paceline.engine.scheduler import LEAST_STEP, Scheduler
-from paceline.engine.startup import _longest_sequence
 from paceline.kernels.limits import PAGE_TOKENS as PAGE
 
 STALE, HARMLESS = "left by an earlier owner", "finite, but no token's"
@@ -206,7 +206,7 @@ OPTIONS = st.fixed_dictionaries(
 def test_every_read_is_right_and_every_request_finishes(groups, length, spare_slabs, options, seed):
     generator = random.Random(seed)
     simulation = Simulation(groups, slabs_for(groups, length) + spare_slabs, generator, **options)
-    longest, requests = _longest_sequence(simulation.pool, LEAST_STEP), []
+    longest, requests = longest_sequence(simulation.pool, LEAST_STEP), []
     for _ in range(generator.randint(1, 12)):
         total = generator.choice([longest, generator.randint(2, longest), generator.randint(2, min(longest, 200))])
         max_tokens = generator.randint(1, min(total - 1, 40 * max(options["widths"]) + 100))

@@ -16,7 +16,8 @@ from paceline.engine.config import EngineConfig, Speculation
 from paceline.engine.errors import StartupError
 from paceline.engine.loading import load
 from paceline.engine.self_check import examiner
-from paceline.engine.startup import compile_kernels, make_step
+from paceline.engine.startup import make_step
+from paceline.engine.warmup import compile_kernels
 from paceline.kernels import runtime
 from paceline.kernels.gemm import unpacking
 from paceline.kernels.gemm.packing import pack

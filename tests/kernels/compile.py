@@ -21,7 +21,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from paceline.engine.loading import load
-from paceline.engine.startup import compile_kernels, make_step
+from paceline.engine.startup import make_step
+from paceline.engine.warmup import compile_kernels
 from paceline.kernels import runtime
 from paceline.kernels.runtime import Gpu
 from paceline.server.flags import read_launch

@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -23,14 +24,16 @@ WIDTHS_OF_31B = {
     "num_global_key_value_heads": 4,
     "sliding_window": 1024,
 }
+DFLASH = partial(tiny_drafters.dflash, style="speculators", draft_vocab_size=256)
 CASES = {
-    "gemma4": ("gemma4", {}, None),
-    "gemma4 at 31B's widths": ("gemma4", WIDTHS_OF_31B, "nvfp4"),
-    "gemma4 with experts": ("gemma4_moe", {}, None),
-    "gemma4 with layer embeddings": ("gemma4_e2b", {}, None),
-    "qwen3": ("qwen3", {}, None),
-    "qwen3.5": ("qwen3_5", {}, None),
+    "gemma4": ("gemma4", {}, None, DFLASH),
+    "gemma4 at 31B's widths": ("gemma4", WIDTHS_OF_31B, "nvfp4", DFLASH),
+    "gemma4 with experts": ("gemma4_moe", {}, None, tiny_drafters.assistant),
+    "gemma4 with layer embeddings": ("gemma4_e2b", {}, None, tiny_drafters.dflash2),
+    "qwen3": ("qwen3", {}, None, tiny_drafters.eagle3),
+    "qwen3.5": ("qwen3_5", {}, None, None),
 }
+"""A model, changes to its config, its quantization, and its drafter, or None for an MTP head."""
 
 
 def rms(values):
@@ -58,20 +61,21 @@ def complete(server, prompt, seed):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_triton_path_is_within_bf16_error(case):
-    name, overrides, quantization = CASES[case]
+    name, overrides, quantization, make_drafter = CASES[case]
     folder = tiny.checkpoint(name, **overrides)
-    drafter = tiny_drafters.dflash(folder, "speculators", draft_vocab_size=256)
-    flags = ["--speculative-config", json.dumps({"model": str(drafter), "tree_nodes": 16})]
+    served = folder if make_drafter else tiny_drafters.with_mtp_head(folder)
+    speculation = {"model": str(make_drafter(folder))} if make_drafter else {"method": "mtp"}
+    flags = ["--speculative-config", json.dumps(speculation | {"tree_nodes": 16})]
     flags += ["--skip-tokenizer-init", "--kv-cache-memory-bytes", 2 << 30, "--max-num-seqs", 4]
     flags += ["--max-num-batched-tokens", 1024, *(["--quantization", quantization] if quantization else [])]
     asked = prompts(1, 30, 200, 1500, 2100)
-    with running_server(folder, *flags) as server, ThreadPoolExecutor(len(asked)) as pool:
+    with running_server(served, *flags) as server, ThreadPoolExecutor(len(asked)) as pool:
         replies = list(pool.map(complete, [server] * len(asked), asked, range(len(asked))))
         asked.append(asked[3] + replies[3][0])
         replies.append(complete(server, asked[-1], 0))
         assert server.metric("vllm:prefix_cache_hits_total") >= 1536
         assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 60
-        assert "waited for a kernel" not in server.log()
+        assert "waited for a kernel" not in server.log() and "portable" not in server.log()
 
     exact = Harness(folder, device="cuda", dtype="float32", quantization=quantization, kv_cache_memory_bytes=4 << 30)
     reference = tiny.reference_model(folder).cuda()

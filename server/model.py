@@ -1,6 +1,7 @@
 """What the API process reads from a checkpoint: its tokenizer, its stop ids and its sampling defaults."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from paceline.server.prompts import Prompter
 from paceline.server.sampling import SamplingDefaults
 from paceline.server.settings import ServerSettings
 
+log = logging.getLogger(__name__)
+
 
 class ServedModel:
     def __init__(self, settings: ServerSettings) -> None:
@@ -22,9 +25,10 @@ class ServedModel:
         folder = fetch(engine.model, engine.revision)
         config = read_config(folder, engine.hf_overrides)
         self._prompter = None
-        if not settings.skip_tokenizer_init:
-            other = settings.engine.tokenizer
-            self._prompter = Prompter(fetch(other) if other else folder, config, settings)
+        if engine.load_format == "dummy" and not engine.tokenizer and not (folder / "tokenizer.json").exists():
+            log.info("These random weights come without a tokenizer, so prompts must be token ids.")
+        elif not settings.skip_tokenizer_init:
+            self._prompter = Prompter(fetch(engine.tokenizer) if engine.tokenizer else folder, config, settings)
         self.vocabulary = Vocabulary(self._prompter.tokenizer) if self._prompter else None
         family = find_family(engine, folder, config)
         self.images = ImageReader(family, settings) if family else None
@@ -49,7 +53,7 @@ class ServedModel:
         """For a request whose `param` is text."""
         if self._prompter is None:
             raise RequestError(
-                "This needs a tokenizer, and the server runs with --skip-tokenizer-init. "
+                "This needs a tokenizer, and the server has none (see --tokenizer and --skip-tokenizer-init). "
                 "Send token ids to /v1/completions, with return_token_ids.",
                 param,
             )

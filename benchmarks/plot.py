@@ -30,7 +30,7 @@ def main() -> None:
     axes.set_yticks(range(len(labels)), labels)
     axes.set(xlabel="speed as a multiple of vLLM 0.36's", xlim=(0, 2.25), ylim=(len(labels) - 0.3, -0.7))
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.legend(loc="lower right")
+    picture.legend(loc="outside upper center", ncols=3)
     picture.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
 
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -36,7 +37,7 @@ class Family(ABC):
     def __init__(self, raw: dict[str, Any], settings: dict[str, Any], overrides: dict[str, Any]) -> None:
         known = self.processor_class.valid_kwargs.__annotations__
         self.unused_overrides = sorted(overrides.keys() - known.keys() - {"images_kwargs"})
-        self.config: Any = AutoConfig.for_model(**raw)
+        self.config: Any = AutoConfig.for_model(**deepcopy(raw))  # it changes what it is given
         self.config.vision_config._attn_implementation = "sdpa"
         self.processor = self.processor_class(
             **self._merge(settings, {k: overrides[k] for k in overrides if k in known})

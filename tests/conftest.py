@@ -17,6 +17,18 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def boolean_splats():
+    """The interpreter spreads a scalar comparison as integers, which from Triton 3.9 it then refuses as a mask."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle  # only once TRITON_INTERPRET is set
+
+    def splat(builder, block, scalar, original=InterpreterBuilder.create_splat):
+        spread = original(builder, block, scalar)
+        return TensorHandle(spread.data != 0, block.scalar) if block.scalar.is_bool() else spread
+
+    InterpreterBuilder.create_splat = splat
+
+
 @pytest.fixture(scope="session")
 def checkpoints():
     """A folder of real configs, templates and tensor lists, one `org--name` folder for each checkpoint."""

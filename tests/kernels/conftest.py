@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from paceline.kernels import runtime
 
@@ -12,15 +11,8 @@ DTYPE = torch.bfloat16 if ON_GPU else torch.float32  # the interpreter has no bf
 TOLERANCE = 1e-2 if ON_GPU else 1e-4
 
 
-def splat_keeping_booleans(builder, block, scalar, splat=InterpreterBuilder.create_splat):
-    """The interpreter spreads a scalar comparison as integers, which from Triton 3.9 it then refuses as a mask."""
-    spread = splat(builder, block, scalar)
-    return TensorHandle(spread.data != 0, block.scalar) if block.scalar.is_bool() else spread
-
-
 @pytest.fixture(autouse=True)
-def triton_ops(monkeypatch):
-    monkeypatch.setattr(InterpreterBuilder, "create_splat", splat_keeping_booleans)
+def triton_ops():
     torch.manual_seed(0)
     runtime.use(runtime.Gpu.of(DEVICE) if ON_GPU else runtime.Gpu("interpreter", 0, 12, 227 << 10))
     with DEVICE:

@@ -1,6 +1,7 @@
 """Finds a checkpoint's folder, on disk or on the Hugging Face hub, and reads its config."""
 
 import json
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ METADATA = ["*.json", "*.jinja", "*.txt", "*.model"]
 WEIGHTS = ["*.safetensors"]
 
 
+@cache
 def fetch(model: str, revision: str | None = None, *, weights: bool = False) -> Path:
     """The folder holding `model`'s small files, and its weights if asked."""
     folder = Path(model).expanduser()

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from torch import Tensor
 
 
-def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
+def upload(values: ArrayLike, dtype: DTypeLike | None, device: torch.device) -> Tensor:
     return _staged(values, dtype, device).to(device, non_blocking=True)
 
 
@@ -20,7 +20,7 @@ def upload_into(target: Tensor, values: ArrayLike, dtype: DTypeLike) -> None:
     target[: len(source)].copy_(source, non_blocking=True)
 
 
-def _staged(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
+def _staged(values: ArrayLike, dtype: DTypeLike | None, device: torch.device) -> Tensor:
     host = torch.from_numpy(np.asarray(values, dtype))
     return host.pin_memory() if device.type == "cuda" else host
 

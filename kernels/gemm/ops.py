@@ -18,6 +18,14 @@ STREAMED_ROWS = {"plain": 32, "fp8": 64, "int8": 256, "nvfp4": 256, "int4": 256}
 """Up to this many rows, streaming the weights beats cuBLAS and whatever unpacking that needs."""
 
 
+def linear_torch(x: Tensor, weight: Tensor) -> Tensor:
+    """On an AMD CPU, oneDNN is twice as fast as the BLAS that torch uses for float32."""
+    if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+        return product
+    return F.linear(x, weight)
+
+
 def gate_pairs(pairs: Tensor, activation: Activation) -> Tensor:
     return activate_torch(pairs[..., 0::2], activation) * pairs[..., 1::2]
 
@@ -28,7 +36,7 @@ def _streams(x: Tensor, weight: Weight) -> bool:
 
 
 def matmul_torch(x: Tensor, weight: Weight) -> Tensor:
-    return F.linear(x, weight.words)[None]
+    return linear_torch(x, weight.words)[None]
 
 
 @defined_by(matmul_torch)
@@ -39,7 +47,7 @@ def matmul(x: Tensor, weight: Weight) -> Tensor:
 
 
 def logits_torch(x: Tensor, weight: Weight) -> Tensor:
-    return F.linear(x, weight.words).float()
+    return linear_torch(x, weight.words).float()
 
 
 @defined_by(logits_torch)
@@ -49,7 +57,7 @@ def logits(x: Tensor, weight: Weight) -> Tensor:
 
 
 def mlp_torch(x: Tensor, gated: Weight, down: Weight, activation: Activation) -> Tensor:
-    return matmul_torch(gate_pairs(F.linear(x, gated.words), activation), down)
+    return matmul_torch(gate_pairs(linear_torch(x, gated.words), activation), down)
 
 
 @defined_by(mlp_torch)

@@ -1,10 +1,9 @@
 """The routed MLPs: the streaming GEMM, twice, over every expert's rows at once."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from paceline.kernels.gemm import bulk
-from paceline.kernels.gemm.ops import gate_pairs
+from paceline.kernels.gemm.ops import gate_pairs, linear_torch
 from paceline.kernels.gemm.packing import Weight
 from paceline.kernels.gemm.streaming import Activation, Routes, stream
 from paceline.kernels.runtime import defined_by
@@ -21,7 +20,7 @@ def mix_experts_torch(x: Tensor, routes: Routes, gated: Weight, down: Weight, ac
         if count:
             pairs = routes.pairs[expert, :count].long()
             first, second = (weight.words.unflatten(0, (experts, -1))[expert] for weight in (gated, down))
-            mixed = F.linear(gate_pairs(F.linear(x[pairs % len(x)], first), activation), second)
+            mixed = linear_torch(gate_pairs(linear_torch(x[pairs % len(x)], first), activation), second)
             out[pairs] = (mixed * routes.weights.view(-1, 1)[pairs]).to(x.dtype)
     return out.view(*routes.weights.shape, -1)
 

@@ -55,7 +55,7 @@ class SequencePages:
         self._pool = pool
         self._keys = keys
         self._pages: list[dict[int, Page]] = [{} for _ in pool.groups]
-        self._reserved = [0] * len(pool.groups)
+        self._reserved = 0
         self._published = [0] * len(pool.groups)
         self._last_snapshots: dict[int, Page] = {}
         self._junctions: list[int] = []
@@ -89,7 +89,7 @@ class SequencePages:
                 self._pool.hold(page)
                 page.reused = True
                 self._add(place, page)
-        self._reserved, self._published = [hit] * len(groups), [hit] * len(groups)
+        self._reserved, self._published = hit, [hit] * len(groups)
         self._junctions = [junction * PAGE_TOKENS, anchor]
         return hit * PAGE_TOKENS
 
@@ -110,11 +110,11 @@ class SequencePages:
     def reserve(self, end: int, chunk: bool = False) -> bool:
         """Gets pages for every token before `end`. A `chunk` writes all of those tokens at once."""
         needed, full = pages_for(end), end // PAGE_TOKENS if chunk else 0
-        if needed <= min(self._reserved):
+        if needed <= self._reserved:
             return True
         wanted = [
-            range(max(reserved, full - 1) if group.snapshots else reserved, needed)
-            for group, reserved in zip(self._pool.groups, self._reserved, strict=True)
+            range(max(self._reserved, full - 1) if group.snapshots else self._reserved, needed)
+            for group in self._pool.groups
         ]
         if not self._pool.has_room([len(places) for places in wanted]):
             return False
@@ -126,7 +126,7 @@ class SequencePages:
             elif page:
                 self._pool.release(page)
         if complete:
-            self._reserved = [needed] * len(self._reserved)
+            self._reserved = needed
         return complete
 
     def publish(self, final: int, launched: bool = True) -> None:

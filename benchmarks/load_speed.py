@@ -23,8 +23,6 @@ def time_loads(folder: Path, quantization: str | None, repeats: int) -> None:
     config = EngineConfig(model=str(folder), quantization=quantization, speculation=None)
     device, dtype = select_device(config)
     on_gpu = device.type == "cuda"
-    if on_gpu:
-        torch.cuda.set_stream(torch.cuda.Stream(device))
     gigabytes = sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 1e9
     for _ in range(repeats):
         began = time.perf_counter()
